@@ -1,0 +1,59 @@
+//! Packages that the machine itself must have.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cache;
+use crate::process::{Run, installed};
+
+/// Whether we run as root.
+pub fn is_root() -> bool {
+    fs::metadata("/proc/self").is_ok_and(|process| process.uid() == 0)
+}
+
+/// Installs those of Debian's `packages` that are missing.
+pub fn install(packages: &[&str]) -> Result<()> {
+    if present(packages) {
+        return Ok(());
+    }
+    let list = packages.join(" ");
+    ensure!(
+        installed("apt-get"),
+        "this needs Debian's packages ({list}): run it on Debian 12 or later, or in a container of it"
+    );
+    let _lock = cache::lock("apt")?;
+    if present(packages) {
+        return Ok(());
+    }
+    eprintln!("xtask: installing {list}");
+    apt_get()
+        .arg("update")
+        .run()
+        .and_then(|()| {
+            let install = ["install", "--yes", "--no-install-recommends"];
+            apt_get().args(install).args(packages).run()
+        })
+        .with_context(|| format!("as root, run: apt-get install {list}"))
+}
+
+fn present(packages: &[&str]) -> bool {
+    let query = Command::new("dpkg-query")
+        .args(["--show", "--showformat=${db:Status-Status}\n"])
+        .args(packages)
+        .stderr(Stdio::null())
+        .output();
+    query.is_ok_and(|query| {
+        let states = String::from_utf8_lossy(&query.stdout);
+        query.status.success() && states.lines().all(|state| state == "installed")
+    })
+}
+
+fn apt_get() -> Command {
+    let mut command = Command::new(if is_root() { "env" } else { "sudo" });
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q"]);
+    command.args(["-o", "DPkg::Lock::Timeout=300"]);
+    command
+}
