@@ -1,0 +1,237 @@
+//! Puts a kernel, its initrd and a device tree in guest memory.
+//!
+//! The kernel goes low and the other two as high as 32-bit addresses reach, which keeps them
+//! out of a BSS even when, as in a flat file, nothing states its size.
+
+mod fdt;
+mod image;
+mod source;
+mod unpack;
+
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap};
+
+use self::image::Image;
+use self::source::Source;
+use self::unpack::Packing;
+use crate::devices::Devices;
+use crate::layout::{PAGE_SIZE, RAM_BASE};
+
+/// Why a guest cannot be loaded.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The kernel or the initrd is unreadable or unfit.
+    #[error("cannot load {name}: {problem}")]
+    File {
+        /// What the file is for, and its path.
+        name: String,
+        /// What is wrong with it.
+        problem: Problem,
+    },
+    /// RAM does not hold everything.
+    #[error(
+        "the guest has too little memory: loading it takes {0} MiB, and running it more; raise --memory",
+        .needed.div_ceil(1 << 20)
+    )]
+    TooLittleMemory {
+        /// Bytes of RAM that loading takes.
+        needed: u64,
+    },
+    /// The device tree cannot be built.
+    #[error("cannot build the device tree: {0}")]
+    DeviceTree(#[from] vm_fdt::Error),
+    /// Guest memory is not one region at [`RAM_BASE`].
+    #[error("cannot write guest memory: {0}")]
+    Memory(#[from] GuestMemoryError),
+}
+
+/// What is wrong with a kernel or an initrd.
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    /// It cannot be opened or read.
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    /// It is something else, named here.
+    #[error("it is {0}; give a 64-bit RISC-V kernel as an ELF, Image or flat file")]
+    Foreign(&'static str),
+    /// It is compressed in a format that we do not read.
+    #[error("it is compressed with {0}; decompress it first, or use gzip or zstd")]
+    Compression(String),
+    /// Its compressed data does not decode.
+    #[error("it is truncated or damaged ({0}); fetch or build it again")]
+    Damaged(String),
+    /// Its headers describe more than it holds.
+    #[error("it is truncated: it has {actual} bytes of {expected}; fetch or build it again")]
+    Truncated {
+        /// The length that the headers imply.
+        expected: u64,
+        /// The length that it has.
+        actual: u64,
+    },
+    /// It unpacks or streams to more than we hold in memory.
+    #[error("it yields more than {} MiB; pass it as a plain, uncompressed file", source::LIMIT >> 20)]
+    TooLarge,
+    /// It asks for an address below RAM.
+    #[error(
+        "it loads at {0:#x}, but RAM starts at {RAM_BASE:#x}; link a kernel there or at 0x80200000"
+    )]
+    Address(u64),
+}
+
+/// What the device tree says of the processor. All of it comes from KVM.
+#[derive(Clone, Debug)]
+pub struct Platform {
+    /// The number of harts.
+    pub harts: usize,
+    /// ISA extensions in canonical order: `i`, `m`, ..., `zicsr`, ...
+    pub isa: Vec<&'static str>,
+    /// As the device tree has it: `riscv,sv48`.
+    pub mmu_type: &'static str,
+    /// The frequency of `time`, in hertz.
+    pub timebase: u64,
+    /// The block size of Zicbom.
+    pub cbom_block: Option<u32>,
+    /// The block size of Zicboz.
+    pub cboz_block: Option<u32>,
+    /// The block size of Zicbop.
+    pub cbop_block: Option<u32>,
+    /// The interrupt identities of each IMSIC with KVM's AIA, or `None` with our PLIC.
+    pub imsic_ids: Option<u32>,
+}
+
+/// An open kernel.
+pub struct Kernel {
+    source: Source,
+    /// Once RAM has been used, a BSS is no longer zero by itself.
+    loaded_before: AtomicBool,
+}
+
+/// An open initrd.
+pub struct Initrd(Source);
+
+/// All that a boot needs. It holds descriptors, so that a reboot opens no path.
+pub struct Boot {
+    /// The kernel.
+    pub kernel: Kernel,
+    /// Its initrd.
+    pub initrd: Option<Initrd>,
+    /// Its command line.
+    pub cmdline: String,
+}
+
+/// How to start the boot hart.
+#[derive(Debug)]
+pub struct Loaded {
+    /// Its first pc.
+    pub entry: u64,
+    /// The address of the device tree, for a1.
+    pub fdt: u64,
+    /// The device tree.
+    pub dtb: Vec<u8>,
+}
+
+impl Kernel {
+    /// Opens a kernel, and checks it as far as that takes no decompression.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let source = Source::open("the kernel", path)?;
+        source.blame(|| match Packing::detect(&source)? {
+            Some(_) => Ok(()),
+            None => Image::parse(&source).map(drop),
+        })?;
+        Ok(Self {
+            source,
+            loaded_before: false.into(),
+        })
+    }
+
+    /// Takes a kernel that is already in memory.
+    pub fn built_in(bytes: &'static [u8]) -> Self {
+        let source = Source::from_bytes("the built-in guest".into(), bytes.into());
+        Self {
+            source,
+            loaded_before: false.into(),
+        }
+    }
+}
+
+impl Initrd {
+    /// Opens an initrd, which reaches the guest as it is.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        Source::open("the initrd", path).map(Self)
+    }
+}
+
+impl Boot {
+    /// Loads the guest, for the first boot or a later one. No hart may be running.
+    pub fn load(
+        &self,
+        memory: &GuestMemoryMmap,
+        platform: &Platform,
+        devices: &Devices,
+    ) -> Result<Loaded, Error> {
+        // Unpacking at each boot is cheaper than holding tens of megabytes between boots.
+        let packed = &self.kernel.source;
+        let unpacked = packed.blame(|| unpack::unpack(packed))?;
+        let kernel = unpacked.as_ref().unwrap_or(packed);
+        let image = kernel.blame(|| Image::parse(kernel))?;
+
+        let ram_end = memory.last_addr().0 + 1;
+        let initrd_len = self.initrd.as_ref().map_or(0, |initrd| initrd.0.len());
+        let initrd_room = initrd_len.next_multiple_of(PAGE_SIZE);
+        let fdt_room = fdt::size_bound(platform, &self.cmdline).next_multiple_of(PAGE_SIZE);
+        let least_end = image.end.saturating_add(initrd_room + fdt_room);
+        if least_end > ram_end {
+            return Err(Error::TooLittleMemory {
+                needed: least_end - RAM_BASE,
+            });
+        }
+        let top = if least_end <= 1 << 32 {
+            ram_end.min(1 << 32)
+        } else {
+            ram_end
+        };
+        let initrd_start = top - initrd_room;
+        let fdt = initrd_start - fdt_room;
+
+        let dirty = self.kernel.loaded_before.swap(true, Ordering::Relaxed);
+        for segment in &image.segments {
+            kernel.copy_to(memory, segment.address, segment.offset, segment.file_size)?;
+            if dirty {
+                zero(memory, segment.address + segment.file_size, segment.zeroed)?;
+            }
+        }
+        if let Some(initrd) = &self.initrd {
+            initrd.0.copy_to(memory, initrd_start, 0, initrd_len)?;
+        }
+        let chosen = fdt::Chosen {
+            cmdline: &self.cmdline,
+            initrd: self
+                .initrd
+                .is_some()
+                .then_some(initrd_start..initrd_start + initrd_len),
+        };
+        let dtb = fdt::build(
+            platform,
+            ram_end - RAM_BASE,
+            &chosen,
+            devices.virtio_slots(),
+        )?;
+        memory.write_slice(&dtb, GuestAddress(fdt))?;
+        Ok(Loaded {
+            entry: image.entry,
+            fdt,
+            dtb,
+        })
+    }
+}
+
+fn zero(memory: &GuestMemoryMmap, start: u64, len: u64) -> Result<(), GuestMemoryError> {
+    let page = [0; 4096];
+    (0..len).step_by(page.len()).try_for_each(|done| {
+        let count = source::index(len - done).min(page.len());
+        memory.write_slice(&page[..count], GuestAddress(start + done))
+    })
+}

@@ -1,0 +1,149 @@
+//! The bytes of a kernel or an initrd, wherever they are.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, ReadVolatile};
+
+use super::{Error, Problem};
+
+/// The most that we hold in memory of a decompressed kernel, or of a file that is a pipe.
+pub const LIMIT: u64 = 512 << 20;
+
+pub struct Source {
+    name: String,
+    content: Content,
+}
+
+enum Content {
+    /// Read straight into guest memory at each boot.
+    File {
+        file: File,
+        len: u64,
+    },
+    Bytes(Cow<'static, [u8]>),
+}
+
+/// An offset as an index. One that does not fit is past the end of any slice.
+pub fn index(offset: u64) -> usize {
+    usize::try_from(offset).unwrap_or(usize::MAX)
+}
+
+/// Appends all that `reader` yields, up to a total of [`LIMIT`].
+pub fn read_limited(reader: impl Read, bytes: &mut Vec<u8>) -> Result<(), Problem> {
+    reader
+        .take(LIMIT + 1 - bytes.len() as u64)
+        .read_to_end(bytes)?;
+    if bytes.len() as u64 > LIMIT {
+        Err(Problem::TooLarge)
+    } else {
+        Ok(())
+    }
+}
+
+impl Source {
+    pub fn open(role: &str, path: &Path) -> Result<Self, Error> {
+        let name = format!("{role} {path:?}");
+        let open = || {
+            let file = File::open(path)?;
+            let metadata = file.metadata()?;
+            if metadata.is_file() {
+                return Ok(Content::File {
+                    file,
+                    len: metadata.len(),
+                });
+            }
+            let mut bytes = Vec::new();
+            read_limited(file, &mut bytes)?;
+            Ok(Content::Bytes(bytes.into()))
+        };
+        match open() {
+            Ok(content) => Ok(Self { name, content }),
+            Err(problem) => Err(Error::File { name, problem }),
+        }
+    }
+
+    pub fn from_bytes(name: String, bytes: Cow<'static, [u8]>) -> Self {
+        Self {
+            name,
+            content: Content::Bytes(bytes),
+        }
+    }
+
+    /// Other content under the same name.
+    pub fn replaced(&self, bytes: Vec<u8>) -> Self {
+        Self::from_bytes(self.name.clone(), bytes.into())
+    }
+
+    /// Puts this file's name to whatever goes wrong in `work`.
+    pub fn blame<T>(&self, work: impl FnOnce() -> Result<T, Problem>) -> Result<T, Error> {
+        work().map_err(|problem| Error::File {
+            name: self.name.clone(),
+            problem,
+        })
+    }
+
+    pub fn len(&self) -> u64 {
+        match &self.content {
+            Content::File { len, .. } => *len,
+            Content::Bytes(bytes) => bytes.len() as u64,
+        }
+    }
+
+    /// Fails unless the file holds `len` bytes at `offset`.
+    pub fn require(&self, offset: u64, len: u64) -> Result<(), Problem> {
+        let (expected, actual) = (offset.saturating_add(len), self.len());
+        if expected > actual {
+            Err(Problem::Truncated { expected, actual })
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn read(&self, offset: u64, len: u64) -> Result<Cow<'_, [u8]>, Problem> {
+        self.require(offset, len)?;
+        match &self.content {
+            Content::File { .. } if len > LIMIT => Err(Problem::TooLarge),
+            Content::File { file, .. } => {
+                let mut bytes = vec![0; index(len)];
+                file.read_exact_at(&mut bytes, offset)?;
+                Ok(bytes.into())
+            }
+            Content::Bytes(bytes) => Ok(bytes[index(offset)..][..index(len)].into()),
+        }
+    }
+
+    /// The first page, where every format has its headers.
+    pub fn head(&self) -> Result<Cow<'_, [u8]>, Problem> {
+        self.read(0, self.len().min(4096))
+    }
+
+    pub fn copy_to(
+        &self,
+        memory: &GuestMemoryMmap,
+        address: u64,
+        offset: u64,
+        len: u64,
+    ) -> Result<(), Error> {
+        let address = GuestAddress(address);
+        match &self.content {
+            _ if len == 0 => Ok(()),
+            Content::File { file, .. } => {
+                let mut target = memory.get_slice(address, index(len))?;
+                self.blame(|| {
+                    let mut file = file;
+                    file.seek(SeekFrom::Start(offset))?;
+                    Ok(file
+                        .read_exact_volatile(&mut target)
+                        .map_err(io::Error::other)?)
+                })
+            }
+            Content::Bytes(_) => {
+                Ok(memory.write_slice(&self.blame(|| self.read(offset, len))?, address)?)
+            }
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! The 16550: vm-superio's registers, with a level-triggered line and flow control.
+
+use std::convert::Infallible;
+
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
+use vm_superio::{Serial, Trigger};
+
+use super::input::Input;
+use crate::devices::Mismatch;
+use crate::devices::irq::Line;
+use crate::output::Output;
+
+const DATA: u8 = 0;
+const MCR: u8 = 4;
+const LSR: u8 = 5;
+const IER_RECEIVED: u8 = 1;
+const MCR_RTS: u8 = 1 << 1;
+const MCR_LOOP: u8 = 1 << 4;
+const LSR_READY: u8 = 1;
+/// This many reads of the line status in a row mean that the guest is waiting for input.
+const POLLING: u8 = 4;
+
+/// The line's level is read from the registers instead.
+struct NoTrigger;
+
+impl Trigger for NoTrigger {
+    type E = Infallible;
+
+    fn trigger(&self) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
+
+pub struct Uart {
+    serial: Serial<NoTrigger, NoEvents, Output>,
+    line: Line,
+    /// Reads of the line status since the last access to anything but it and the data.
+    polls: u8,
+    /// Whether the guest has ever raised RTS, so that lowering it means "wait".
+    uses_rts: bool,
+    paused: bool,
+    pub input: Input,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct Registers {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+/// The state of a 16550.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    #[serde(with = "Registers")]
+    registers: SerialState,
+    uses_rts: bool,
+}
+
+impl Uart {
+    pub fn new(output: Output, input: Input, line: Line) -> Self {
+        let serial = Serial::new(NoTrigger, output);
+        Self {
+            serial,
+            line,
+            polls: 0,
+            uses_rts: false,
+            paused: false,
+            input,
+        }
+    }
+
+    pub fn read(&mut self, register: u8) -> u8 {
+        match register {
+            LSR => self.polls = self.polls.saturating_add(1),
+            DATA => {}
+            _ => self.polls = 0,
+        }
+        let value = self.serial.read(register);
+        self.update();
+        value
+    }
+
+    pub fn write(&mut self, register: u8, value: u8) {
+        self.polls = 0;
+        self.uses_rts |= register == MCR && value & (MCR_RTS | MCR_LOOP) == MCR_RTS;
+        // Neither the output nor the trigger can fail.
+        let _ = self.serial.write(register, value);
+        self.update();
+    }
+
+    /// Offers the guest its next byte, and drives the line.
+    ///
+    /// Drivers empty the receiver as they start, so input waits until the guest shows that it
+    /// wants some. It goes in one byte at a time, because vm-superio withdraws the interrupt
+    /// at the first read, however many bytes remain.
+    pub fn update(&mut self) {
+        if self.paused {
+            return;
+        }
+        let mut state = self.serial.state();
+        let wanted = state.interrupt_enable & IER_RECEIVED != 0 || self.polls >= POLLING;
+        let held = self.uses_rts && state.modem_control & MCR_RTS == 0;
+        let busy = state.line_status & LSR_READY != 0 || state.modem_control & MCR_LOOP != 0;
+        if wanted
+            && !held
+            && !busy
+            && let Some(byte) = self.input.pop()
+        {
+            // The receiver is empty, so this cannot fail.
+            let _ = self.serial.enqueue_raw_bytes(&[byte]);
+            state = self.serial.state();
+        }
+        // The two causes have each other's places in the two registers.
+        let (causes, enabled) = (state.interrupt_identification, state.interrupt_enable);
+        self.line.set((causes >> 2 & 1 | causes & 2) & enabled != 0);
+    }
+
+    /// Takes input for the SBI debug console, which shares it with the 16550.
+    pub fn take(&mut self) -> Option<u8> {
+        if self.serial.read(LSR) & LSR_READY != 0 {
+            Some(self.read(DATA))
+        } else {
+            self.input.pop()
+        }
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
+        self.update();
+    }
+
+    pub fn reset(&mut self) {
+        for byte in self.serial.state().in_buffer.into_iter().rev() {
+            self.input.backlog.push_front(byte);
+        }
+        self.serial = Serial::new(NoTrigger, self.serial.writer().clone());
+        (self.polls, self.uses_rts) = (0, false);
+        self.line.set(false);
+    }
+
+    pub fn save(&self) -> State {
+        State {
+            registers: self.serial.state(),
+            uses_rts: self.uses_rts,
+        }
+    }
+
+    pub fn restore(&mut self, state: &State) -> Result<(), Mismatch> {
+        let output = self.serial.writer().clone();
+        self.serial = Serial::from_state(&state.registers, NoTrigger, NoEvents, output)
+            .map_err(|_| Mismatch("the size of the 16550's FIFO"))?;
+        self.uses_rts = state.uses_rts;
+        self.update();
+        Ok(())
+    }
+}

@@ -1,0 +1,39 @@
+//! Locking and waiting, without the poison: a panic on any thread ends the VMM anyway.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+/// Locks a mutex.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Waits while `condition` holds, for at most `limit`.
+pub fn wait_while<'a, T>(
+    condvar: &Condvar,
+    guard: MutexGuard<'a, T>,
+    limit: Option<Duration>,
+    condition: impl FnMut(&mut T) -> bool,
+) -> MutexGuard<'a, T> {
+    match limit {
+        Some(limit) => {
+            let result = condvar.wait_timeout_while(guard, limit, condition);
+            result.unwrap_or_else(PoisonError::into_inner).0
+        }
+        None => condvar
+            .wait_while(guard, condition)
+            .unwrap_or_else(PoisonError::into_inner),
+    }
+}
+
+/// Whether `fd` becomes ready for `events`, or fails, within `milliseconds` (-1: no limit).
+pub fn poll(fd: BorrowedFd, events: i16, milliseconds: i32) -> bool {
+    let mut entry = libc::pollfd {
+        fd: fd.as_raw_fd(),
+        events,
+        revents: 0,
+    };
+    // SAFETY: the pointer is to one live `pollfd`, and the count says one.
+    unsafe { libc::poll(&raw mut entry, 1, milliseconds) > 0 }
+}
