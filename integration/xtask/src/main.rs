@@ -1,7 +1,11 @@
 //! `cargo xtask`: builds Hartbreak for RISC-V and runs it, on an emulated host where need be.
 
 mod cache;
+mod dist;
+mod host;
 mod process;
+mod shell;
+mod stage;
 mod system;
 mod toolchain;
 
@@ -14,6 +18,12 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
+    /// Open a shell, or run a command, on a RISC-V KVM host with hartbreak on its path
+    Host(shell::OnHost),
+    /// Run a guest on bare OpenSBI, with no hypervisor
+    Firmware(shell::OnFirmware),
+    /// Build the static binary, target/dist/hartbreak
+    Dist,
     /// Run cargo with the RISC-V targets set up
     #[command(disable_help_flag = true)]
     Cargo {
@@ -24,6 +34,9 @@ enum Task {
 
 fn run(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Host(task) => task.run(),
+        Task::Firmware(task) => task.run(),
+        Task::Dist => dist::run(),
         Task::Cargo { args } => Ok(process::exit_code(toolchain::cargo()?.args(args).status()?)),
     }
 }

@@ -1,6 +1,7 @@
 //! Running other programs, with errors that name them.
 
 use std::env;
+use std::ffi::OsStr;
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -37,4 +38,12 @@ pub fn installed(program: &str) -> bool {
 pub fn exit_code(status: ExitStatus) -> ExitCode {
     let code = status.code().and_then(|code| u8::try_from(code).ok());
     code.map_or(ExitCode::FAILURE, ExitCode::from)
+}
+
+/// `word`, quoted for a shell.
+pub fn quote(word: impl AsRef<OsStr>) -> Result<String> {
+    let word = word.as_ref();
+    let text = word.to_str();
+    let text = text.with_context(|| format!("{} is not UTF-8", word.display()))?;
+    Ok(shlex::try_quote(text)?.into_owned())
 }

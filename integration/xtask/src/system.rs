@@ -39,6 +39,22 @@ pub fn install(packages: &[&str]) -> Result<()> {
         .with_context(|| format!("as root, run: apt-get install {list}"))
 }
 
+/// The Debian mirror that apt is configured with.
+pub fn mirror() -> Result<String> {
+    let find = || {
+        let mut apt = Command::new("apt-get");
+        apt.args(["indextargets", "--format", "$(REPO_URI)"]);
+        let mirrors = apt.args(["Origin: Debian", "Label: Debian"]).read()?;
+        anyhow::Ok(mirrors.lines().next().map(str::to_owned))
+    };
+    if let Some(mirror) = find()? {
+        return Ok(mirror);
+    }
+    let _lock = cache::lock("apt")?;
+    apt_get().arg("update").run()?;
+    find()?.context("apt knows no Debian mirror: run this on Debian, or in a container of it")
+}
+
 fn present(packages: &[&str]) -> bool {
     let query = Command::new("dpkg-query")
         .args(["--show", "--showformat=${db:Status-Status}\n"])

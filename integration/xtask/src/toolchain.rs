@@ -130,3 +130,16 @@ fn library_source(scratch: &Path, rustlib: &Path, version: &str) -> Result<PathB
         .run()?;
     Ok(prefix.join("lib/rustlib/src/rust/library"))
 }
+
+/// The workspace's top folder.
+pub fn workspace() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.ancestors().nth(2).unwrap_or(xtask)
+}
+
+/// The packages that build for [`BARE`] alone.
+pub fn bare_packages() -> Vec<&'static str> {
+    let small = workspace().join("integration/guests").exists();
+    let small = small.then_some("test-guests");
+    ["guest-kernel"].into_iter().chain(small).collect()
+}

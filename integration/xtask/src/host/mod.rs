@@ -1,0 +1,224 @@
+//! Where RISC-V programs run: this machine if it has RISC-V KVM, or else an emulated one.
+//!
+//! A job is a shell script. It and its results travel through a shared folder, which loses nothing.
+
+mod debian;
+mod machine;
+pub mod parts;
+
+use std::env;
+use std::fmt::Write as _;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+
+pub use self::machine::Machine;
+use self::parts::{Emulator, Kernel};
+use crate::process::quote;
+use crate::stage::{Stage, scratch};
+use crate::toolchain::workspace;
+use crate::{cache, system};
+
+/// Put before a command in a job, runs it as a user whose only privilege is `/dev/kvm`.
+pub const AS_USER: &str = "setpriv --reuid=1000 --regid=1000 --groups=kvm env HOME=/tmp";
+
+/// Whether this machine can run Hartbreak itself.
+pub fn is_native() -> bool {
+    cfg!(target_arch = "riscv64") && Path::new("/dev/kvm").exists()
+}
+
+/// A machine with Linux and KVM on it.
+#[derive(Args, Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Host {
+    #[command(flatten)]
+    pub machine: Machine,
+    /// The host's Linux
+    #[arg(long, value_enum, default_value_t)]
+    pub kernel: Kernel,
+}
+
+/// Something to run on a host, as root, in the current folder.
+pub struct Job<'a> {
+    /// The script, for `sh`.
+    pub script: String,
+    /// What it finds in `$HARTBREAK_FILES`.
+    pub stage: &'a Stage,
+    /// Folders to share besides the current one and the workspace.
+    pub shares: &'a [PathBuf],
+    /// Whether it gets our terminal in place of pipes.
+    pub terminal: bool,
+}
+
+impl Host {
+    /// Whether this machine stands in for it.
+    pub fn runs_natively(&self) -> bool {
+        is_native() && *self == Self::default()
+    }
+
+    /// A few words for reports.
+    pub fn label(&self) -> String {
+        if self.runs_natively() {
+            return "native".into();
+        }
+        let mut label = self.machine.profile.name().to_owned();
+        if self.kernel == Kernel::Unstable {
+            label += ", Linux 7";
+        }
+        if self.machine.counted {
+            label += ", counted";
+        }
+        if let Some(cpus) = self.machine.cpus {
+            label += &format!(", {cpus} CPU");
+        }
+        label
+    }
+
+    /// Says so if it is emulated.
+    pub fn announce(&self) {
+        if !self.runs_natively() {
+            eprintln!("xtask: on an emulated RISC-V host ({})", self.label());
+        }
+    }
+
+    /// Runs `job` to its end, copies its output to `stdout` as it comes, and returns its status.
+    pub fn run(&self, job: &Job, stdout: &mut dyn Write) -> Result<u8> {
+        let dir = scratch("job")?;
+        let file = |name| dir.path().join(name);
+        let (out, err) = (File::create(file("stdout"))?, File::create(file("stderr"))?);
+        fs::write(file("script"), self.environment()? + &job.script)?;
+        let mut command = if self.runs_natively() {
+            system::install(parts::PACKAGES)?;
+            let mut shell = Command::new("sh");
+            shell.arg(file("script"));
+            shell.env("HARTBREAK_FILES", job.stage.path());
+            if !job.terminal {
+                shell.stdout(out).stderr(err);
+            }
+            shell
+        } else {
+            self.emulator(job, dir.path())?
+        };
+        if !job.terminal {
+            command.stdin(Stdio::null());
+        }
+
+        let mut child = command.spawn().context("cannot start the host")?;
+        let (mut out, mut err) = (File::open(file("stdout"))?, File::open(file("stderr"))?);
+        let exit = loop {
+            let exit = child.try_wait()?;
+            io::copy(&mut out, stdout)?;
+            stdout.flush()?;
+            io::copy(&mut err, &mut io::stderr())?;
+            match exit {
+                Some(exit) => break exit,
+                None => thread::sleep(Duration::from_millis(20)),
+            }
+        };
+        if self.runs_natively() {
+            return Ok(exit.code().map_or(Ok(1), u8::try_from)?);
+        }
+        let Ok(status) = fs::read_to_string(file("status")) else {
+            let console = fs::read(file("console")).unwrap_or_default();
+            let console = String::from_utf8_lossy(&console);
+            let lines: Vec<_> = console.lines().collect();
+            let tail = lines[lines.len().saturating_sub(50)..].join("\n");
+            bail!("the emulated host stopped early ({exit}). Its console ended with:\n{tail}");
+        };
+        Ok(status.trim().parse()?)
+    }
+
+    /// The lines that tell a job where it runs and where things are.
+    fn environment(&self) -> Result<String> {
+        let profile = if self.runs_natively() {
+            "native"
+        } else {
+            self.machine.profile.name()
+        };
+        Ok(format!(
+            "export PATH=\"$HARTBREAK_FILES/bin:$PATH\" PYTHONPATH={} HARTBREAK_PROFILE={profile} \
+             HARTBREAK_COUNTED={} HARTBREAK_LINUX={} HARTBREAK_DEBIAN={}\n",
+            quote(parts::python_path()?)?,
+            u8::from(self.machine.counted),
+            quote(Kernel::Stable.files()?)?,
+            quote(parts::root()?)?,
+        ))
+    }
+
+    /// The emulator's command for `job`, with the `setup` script that `init.sh` reads from `dir`.
+    fn emulator(&self, job: &Job, dir: &Path) -> Result<Command> {
+        let kernel = self.kernel.files()?;
+        let firmware = Emulator::get()?.firmware();
+        let mut qemu = self.machine.command(&firmware, &kernel.join("Image"))?;
+        qemu.arg("-initrd").arg(self.kernel.initramfs()?);
+        qemu.args(["-append", KERNEL_COMMAND_LINE]);
+        qemu.arg("-serial");
+        qemu.arg(format!("file:{}", dir.join("console").display()));
+        if job.terminal {
+            File::create(dir.join("terminal"))?;
+            qemu.args(["-chardev", "stdio,id=terminal,signal=off"]);
+            qemu.args(["-device", "virtio-serial-pci"]);
+            qemu.args(["-device", "virtconsole,chardev=terminal"]);
+        }
+        let mut export = |tag: &str, folder: &Path, options: &str| {
+            let path = folder.display().to_string().replace(',', ",,");
+            qemu.arg("-virtfs").arg(format!(
+                "local,path={path},mount_tag={tag},security_model=none,multidevs=remap{options}"
+            ));
+        };
+        export("job", dir, "");
+
+        let mut setup = String::new();
+        let current = env::current_dir()?;
+        for (index, folder) in shared_folders(&current, job.shares)?.iter().enumerate() {
+            export(&format!("share{index}"), folder, "");
+            writeln!(setup, "share share{index} {} cache=mmap", quote(folder)?)?;
+        }
+        export("cache", &cache::root()?, ",readonly=on");
+        export("stage", job.stage.path(), ",readonly=on");
+        write!(
+            setup,
+            "share cache {} ro,cache=loose
+            mount --bind {}/usr /usr
+            mount --bind {}/lib/modules /usr/lib/modules
+            share stage /run/stage ro,cache=loose
+            cp -R /run/stage /opt/hartbreak
+            export HARTBREAK_FILES=/opt/hartbreak TERM={}
+            cd {}\n",
+            quote(cache::root()?)?,
+            quote(parts::root()?)?,
+            quote(kernel)?,
+            quote(env::var_os("TERM").unwrap_or("linux".into()))?,
+            quote(current)?,
+        )?;
+        fs::write(dir.join("setup"), setup)?;
+        Ok(qemu)
+    }
+}
+
+const KERNEL_COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 cryptomgr.notests";
+
+/// The folders that the host sees at their own paths, none of them inside another.
+fn shared_folders(current: &Path, others: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut folders = vec![current.to_owned(), workspace().to_owned()];
+    for folder in others {
+        let path = folder.canonicalize();
+        folders.push(path.with_context(|| format!("cannot share {}", folder.display()))?);
+    }
+    folders.sort();
+    folders.dedup_by(|inner, outer| inner.starts_with(outer));
+    for folder in &folders {
+        let hides = |own: &&str| Path::new(own).starts_with(folder);
+        if ["/tmp", "/opt", "/run", "/dev", "/etc"].iter().any(hides) || folder.starts_with("/usr")
+        {
+            let folder = folder.display();
+            bail!("sharing {folder} would hide the host's own; use a folder of your own");
+        }
+    }
+    Ok(folders)
+}
