@@ -1,1 +1,21 @@
-//! The integration suite's library.
+//! What the end-to-end tests and benchmarks share. They drive the real binary from outside.
+//!
+//! `cargo xtask test` and `cargo xtask bench` build them for RISC-V and run each function in a
+//! process of its own, where its module path says: see `docs/contributing.md`. Every helper here
+//! panics on failure, with the evidence, and every wait has a deadline.
+
+pub mod files;
+pub mod outside;
+pub mod place;
+mod process;
+mod qmp;
+pub mod report;
+mod vm;
+
+pub use serde_json::{Value, json};
+pub use tempfile::TempDir;
+
+pub use self::place::not_run;
+pub use self::process::{Outcome, Process, eventually, patience};
+pub use self::qmp::{Qmp, QmpError};
+pub use self::vm::{Vm, hartbreak, run, temp_dir};

@@ -6,6 +6,7 @@ mod host;
 mod process;
 mod shell;
 mod stage;
+mod suite;
 mod system;
 mod toolchain;
 
@@ -18,6 +19,10 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
+    /// Run the linters, the unit tests and the integration suite
+    Test(suite::Suite),
+    /// Measure, beside the peers
+    Bench(suite::Suite),
     /// Open a shell, or run a command, on a RISC-V KVM host with hartbreak on its path
     Host(shell::OnHost),
     /// Run a guest on bare OpenSBI, with no hypervisor
@@ -34,6 +39,8 @@ enum Task {
 
 fn run(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Test(task) => task.run(suite::Kind::Test),
+        Task::Bench(task) => task.run(suite::Kind::Bench),
         Task::Host(task) => task.run(),
         Task::Firmware(task) => task.run(),
         Task::Dist => dist::run(),

@@ -2,14 +2,15 @@
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use crate::host::{AS_USER, Host, Job, Machine, parts};
-use crate::process::{exit_code, quote};
+use crate::host::{Host, Job, Machine, parts};
+use crate::process::quote;
 use crate::stage::Stage;
 
 #[derive(Args)]
@@ -22,7 +23,7 @@ pub struct OnHost {
     /// Build nothing, and leave hartbreak off the path
     #[arg(long, conflicts_with = "dist")]
     no_build: bool,
-    /// Build the guests too, into $HARTBREAK_FILES/guests
+    /// Build the small guests too, into $HARTBREAK_FILES/guests
     #[arg(long)]
     guests: bool,
     /// Run as an unprivileged user in group kvm
@@ -55,11 +56,16 @@ impl OnHost {
             stage.add_guests()?;
         }
         let words: Result<Vec<_>> = self.command.iter().map(quote).collect();
-        let user = if self.user { AS_USER } else { "" };
+        let user = if self.user {
+            self.host.as_user()?
+        } else {
+            String::new()
+        };
         let job = Job {
             script: format!("exec {user} {}\n", words?.join(" ")),
             stage: &stage,
             shares: &self.share,
+            patience: None,
             terminal,
         };
         self.host.announce();
@@ -77,6 +83,9 @@ pub struct OnFirmware {
     /// Its command line
     #[arg(long, value_name = "TEXT", default_value = "")]
     cmdline: String,
+    /// Further arguments for QEMU, which override the profile's
+    #[arg(last = true)]
+    qemu: Vec<OsString>,
 }
 
 impl OnFirmware {
@@ -84,6 +93,7 @@ impl OnFirmware {
         let firmware = parts::oracle_firmware()?;
         let mut qemu = self.machine.command(&firmware, &self.kernel)?;
         qemu.args(["-append", &self.cmdline, "-serial", "stdio"]);
-        Ok(exit_code(qemu.status()?))
+        // In our place, so that whoever ends us ends it.
+        Err(qemu.args(self.qemu).exec().into())
     }
 }

@@ -21,38 +21,63 @@ pub fn scratch(prefix: &str) -> Result<TempDir> {
 pub struct Artifact {
     /// Its target's name.
     pub name: String,
+    /// Its target's kind, such as `bin`, `test` or `bench`.
+    pub kind: String,
     pub path: PathBuf,
 }
 
-/// Runs `cargo ARGS` in the workspace, and returns the executables that it made.
-pub fn build(args: &[&str]) -> Result<Vec<Artifact>> {
+/// Runs `cargo ARGS` in the workspace, and returns its messages.
+fn cargo(args: &[&str]) -> Result<Vec<Value>> {
     let mut cargo = toolchain::cargo()?;
     cargo.current_dir(workspace()).args(args);
     let messages = cargo
         .arg("--message-format=json-render-diagnostics")
         .read()?;
-    let artifact = |line: &str| {
-        let message: Value = serde_json::from_str(line).ok()?;
-        Some(Artifact {
-            name: message["target"]["name"].as_str()?.into(),
-            path: message["executable"].as_str()?.into(),
-        })
-    };
-    Ok(messages.lines().filter_map(artifact).collect())
+    let messages: Result<_, _> = messages.lines().map(serde_json::from_str).collect();
+    Ok(messages?)
 }
 
-/// Builds the `hartbreak` binary with a cargo profile.
-pub fn hartbreak(profile: &str) -> Result<PathBuf> {
-    let built = build(&[
-        "build",
-        "--package=hartbreak",
-        "--target",
-        LINUX,
-        "--profile",
-        profile,
-    ])?;
-    let binary = built.into_iter().find(|built| built.name == "hartbreak");
-    Ok(binary.context("cargo built no hartbreak")?.path)
+fn artifact(message: &Value) -> Option<Artifact> {
+    Some(Artifact {
+        name: message["target"]["name"].as_str()?.into(),
+        kind: message["target"]["kind"][0].as_str()?.into(),
+        path: message["executable"].as_str()?.into(),
+    })
+}
+
+/// Runs `cargo ARGS` in the workspace, and returns the executables that it made.
+pub fn build(args: &[&str]) -> Result<Vec<Artifact>> {
+    Ok(cargo(args)?.iter().filter_map(artifact).collect())
+}
+
+/// The product.
+pub struct Hartbreak {
+    pub binary: PathBuf,
+    /// The ELF file of the guest inside it.
+    pub guest: PathBuf,
+}
+
+impl Hartbreak {
+    /// Builds it with a cargo profile.
+    pub fn build(profile: &str) -> Result<Self> {
+        let messages = cargo(&[
+            "build",
+            "--package=hartbreak",
+            "--target",
+            LINUX,
+            "--profile",
+            profile,
+        ])?;
+        let mut artifacts = messages.iter().filter_map(artifact);
+        let binary = artifacts.find(|built| built.name == "hartbreak");
+        let settings = messages.iter().filter_map(|m| m["env"].as_array());
+        let guest = settings.flatten().find(|pair| pair[0] == "HARTBREAK_GUEST");
+        let guest = guest.and_then(|pair| pair[1].as_str());
+        Ok(Self {
+            binary: binary.context("cargo built no hartbreak")?.path,
+            guest: guest.context("cargo built no guest")?.into(),
+        })
+    }
 }
 
 /// The folder that jobs know as `$HARTBREAK_FILES`. Its `bin` is on their path.
@@ -68,19 +93,20 @@ impl Stage {
         Ok(stage)
     }
 
-    /// A stage with `hartbreak` on it, built with a cargo profile.
+    /// A stage with `bin/hartbreak` and `guests/built-in` on it, built with a cargo profile.
     pub fn with_hartbreak(profile: &str) -> Result<Self> {
         let stage = Self::empty()?;
-        stage.add("bin/hartbreak", &hartbreak(profile)?)?;
+        let hartbreak = Hartbreak::build(profile)?;
+        stage.add("bin/hartbreak", &hartbreak.binary)?;
+        stage.add("guests/built-in", &hartbreak.guest)?;
         Ok(stage)
     }
 
-    /// Adds the built-in guest's ELF file and the small guests, under `guests`.
+    /// Adds the small guests, under `guests`.
     pub fn add_guests(&self) -> Result<()> {
-        for package in toolchain::bare_packages() {
-            for guest in build(&["build", "--release", "--target", BARE, "--package", package])? {
-                self.add(&format!("guests/{}", guest.name), &guest.path)?;
-            }
+        let package = ["--package=test-guests", "--features=bare-metal"];
+        for guest in build(&[&["build", "--release", "--target", BARE], &package[..]].concat())? {
+            self.add(&format!("guests/{}", guest.name), &guest.path)?;
         }
         Ok(())
     }

@@ -136,10 +136,3 @@ pub fn workspace() -> &'static Path {
     let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
     xtask.ancestors().nth(2).unwrap_or(xtask)
 }
-
-/// The packages that build for [`BARE`] alone.
-pub fn bare_packages() -> Vec<&'static str> {
-    let small = workspace().join("integration/guests").exists();
-    let small = small.then_some("test-guests");
-    ["guest-kernel"].into_iter().chain(small).collect()
-}

@@ -11,22 +11,20 @@ use std::fmt::Write as _;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use tempfile::TempDir;
 
-pub use self::machine::Machine;
+pub use self::machine::{Machine, Profile};
 use self::parts::{Emulator, Kernel};
-use crate::process::quote;
+use crate::process::{Run, quote};
 use crate::stage::{Stage, scratch};
 use crate::toolchain::workspace;
 use crate::{cache, system};
-
-/// Put before a command in a job, runs it as a user whose only privilege is `/dev/kvm`.
-pub const AS_USER: &str = "setpriv --reuid=1000 --regid=1000 --groups=kvm env HOME=/tmp";
 
 /// Whether this machine can run Hartbreak itself.
 pub fn is_native() -> bool {
@@ -53,6 +51,43 @@ pub struct Job<'a> {
     pub shares: &'a [PathBuf],
     /// Whether it gets our terminal in place of pipes.
     pub terminal: bool,
+    /// How long it may print nothing, by the real clock, before it counts as hung.
+    pub patience: Option<Duration>,
+}
+
+impl Job<'_> {
+    /// Runs `command`, and passes on what the job writes to the files in `dir`.
+    fn follow(
+        &self,
+        mut command: Command,
+        dir: &Path,
+        stdout: &mut dyn Write,
+    ) -> Result<ExitStatus> {
+        if !self.terminal {
+            command.stdin(Stdio::null());
+        }
+        let mut child = command.spawn().context("cannot start the host")?;
+        let (mut out, mut err) = (
+            File::open(dir.join("stdout"))?,
+            File::open(dir.join("stderr"))?,
+        );
+        let mut heard = Instant::now();
+        loop {
+            let exit = child.try_wait()?;
+            if io::copy(&mut out, stdout)? + io::copy(&mut err, &mut io::stderr())? > 0 {
+                stdout.flush()?;
+                heard = Instant::now();
+            }
+            if let Some(exit) = exit {
+                return Ok(exit);
+            }
+            if self.patience.is_some_and(|limit| heard.elapsed() > limit) {
+                eprintln!("xtask: ending a job that has hung");
+                child.kill()?;
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
+    }
 }
 
 impl Host {
@@ -86,43 +121,51 @@ impl Host {
         }
     }
 
+    /// Put before a command in a job, runs it as a user whose only privilege is `/dev/kvm`.
+    pub fn as_user(&self) -> Result<String> {
+        let group = match self.runs_natively() {
+            true if !system::is_root() => return Ok(String::new()),
+            true => Command::new("stat").args(["-c%g", "/dev/kvm"]).read()?,
+            false => "kvm".into(),
+        };
+        let group = group.trim();
+        Ok(format!(
+            "setpriv --reuid=1000 --regid=1000 --groups={group} env HOME=/tmp"
+        ))
+    }
+
+    /// Like [`Self::run`], but on this machine, whatever it is.
+    pub fn run_here(&self, job: &Job, stdout: &mut dyn Write) -> Result<u8> {
+        let dir = self.write(job)?;
+        let mut shell = Command::new("sh");
+        shell.arg(dir.path().join("script"));
+        shell.env("HARTBREAK_FILES", job.stage.path());
+        if !job.terminal {
+            let append = |name| File::options().append(true).open(dir.path().join(name));
+            shell.stdout(append("stdout")?).stderr(append("stderr")?);
+        }
+        let exit = job.follow(shell, dir.path(), stdout)?;
+        Ok(exit.code().map_or(Ok(1), u8::try_from)?)
+    }
+
+    /// The folder through which `job` and its output travel.
+    fn write(&self, job: &Job) -> Result<TempDir> {
+        let dir = scratch("job")?;
+        fs::write(dir.path().join("script"), self.environment()? + &job.script)?;
+        File::create(dir.path().join("stdout"))?;
+        File::create(dir.path().join("stderr"))?;
+        Ok(dir)
+    }
+
     /// Runs `job` to its end, copies its output to `stdout` as it comes, and returns its status.
     pub fn run(&self, job: &Job, stdout: &mut dyn Write) -> Result<u8> {
-        let dir = scratch("job")?;
-        let file = |name| dir.path().join(name);
-        let (out, err) = (File::create(file("stdout"))?, File::create(file("stderr"))?);
-        fs::write(file("script"), self.environment()? + &job.script)?;
-        let mut command = if self.runs_natively() {
-            system::install(parts::PACKAGES)?;
-            let mut shell = Command::new("sh");
-            shell.arg(file("script"));
-            shell.env("HARTBREAK_FILES", job.stage.path());
-            if !job.terminal {
-                shell.stdout(out).stderr(err);
-            }
-            shell
-        } else {
-            self.emulator(job, dir.path())?
-        };
-        if !job.terminal {
-            command.stdin(Stdio::null());
-        }
-
-        let mut child = command.spawn().context("cannot start the host")?;
-        let (mut out, mut err) = (File::open(file("stdout"))?, File::open(file("stderr"))?);
-        let exit = loop {
-            let exit = child.try_wait()?;
-            io::copy(&mut out, stdout)?;
-            stdout.flush()?;
-            io::copy(&mut err, &mut io::stderr())?;
-            match exit {
-                Some(exit) => break exit,
-                None => thread::sleep(Duration::from_millis(20)),
-            }
-        };
         if self.runs_natively() {
-            return Ok(exit.code().map_or(Ok(1), u8::try_from)?);
+            system::install(parts::PACKAGES)?;
+            return self.run_here(job, stdout);
         }
+        let dir = self.write(job)?;
+        let file = |name| dir.path().join(name);
+        let exit = job.follow(self.emulator(job, dir.path())?, dir.path(), stdout)?;
         let Ok(status) = fs::read_to_string(file("status")) else {
             let console = fs::read(file("console")).unwrap_or_default();
             let console = String::from_utf8_lossy(&console);

@@ -90,6 +90,11 @@ impl Emulator {
         Ok(qemu)
     }
 
+    /// The emulator of single Linux programs.
+    pub fn user(&self) -> PathBuf {
+        self.0.join("usr/bin/qemu-riscv64")
+    }
+
     /// The firmware that the host boots from.
     pub fn firmware(&self) -> PathBuf {
         self.0.join(OPENSBI)

@@ -1,0 +1,73 @@
+//! Where things are. Paths are text, so that they fit in a list of arguments.
+
+use std::env;
+use std::fs;
+
+use crate::not_run;
+
+/// A setting that xtask passes down.
+pub(crate) fn setting(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this with `cargo xtask test`"))
+}
+
+fn staged(name: &str) -> String {
+    format!("{}/{name}", setting("HARTBREAK_FILES"))
+}
+
+/// The binary under test.
+pub fn hartbreak() -> String {
+    staged("bin/hartbreak")
+}
+
+/// The ELF file of the guest inside that binary.
+pub fn built_in_guest() -> String {
+    guest("built-in")
+}
+
+/// One of the small guests in `integration/guests/src/bin`.
+pub fn guest(name: &str) -> String {
+    staged(&format!("guests/{name}"))
+}
+
+/// Debian's riscv64 Linux 6.12, as an Image file.
+pub fn linux() -> String {
+    format!("{}/Image", linux_root())
+}
+
+/// That kernel's folder, with `config` and `lib/modules`, as `modprobe --dirname` takes it.
+pub fn linux_root() -> String {
+    setting("HARTBREAK_LINUX")
+}
+
+/// That kernel's version, as `modprobe --set-version` takes it.
+pub fn linux_version() -> String {
+    let mut versions = fs::read_dir(format!("{}/lib/modules", linux_root())).unwrap();
+    let version = versions.next().unwrap().unwrap().file_name();
+    version.into_string().unwrap()
+}
+
+/// Debian's static riscv64 busybox.
+pub fn busybox() -> String {
+    format!("{}/usr/bin/busybox", setting("HARTBREAK_DEBIAN"))
+}
+
+/// A file of this repository, by its path from the top.
+pub fn source(path: &str) -> String {
+    format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The file given with `--OPTION PATH` or `--with OPTION=PATH`, if any.
+pub fn given(option: &str) -> Option<String> {
+    let path = staged(&format!("given/{option}"));
+    fs::exists(&path).unwrap().then_some(path)
+}
+
+/// kvm-unit-tests' `sbi.flat`. Without it, the test is reported as not run.
+pub fn sbi_flat() -> String {
+    given("sbi-flat").unwrap_or_else(|| not_run("needs --sbi-flat PATH"))
+}
+
+/// A static riscv64 kvmtool, if `--kvmtool` names one.
+pub fn kvmtool() -> Option<String> {
+    given("kvmtool")
+}

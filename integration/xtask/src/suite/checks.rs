@@ -1,0 +1,120 @@
+//! The part of the suite that needs no RISC-V: linters, and the unit and documentation tests.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::tally::Tally;
+use crate::host::parts;
+use crate::process::Run;
+use crate::toolchain::{self, BARE, LINUX, workspace};
+use crate::{cache, system};
+
+/// Runs every linter whose name `selected` accepts.
+pub fn lint(tally: &Tally, selected: impl Fn(&str) -> bool) {
+    let check = |name: &str, command: &dyn Fn() -> Result<Command>| {
+        let name = format!("lint::{name}");
+        if selected(&name) {
+            let start = Instant::now();
+            match command().and_then(|mut command| command.current_dir(workspace()).run()) {
+                Ok(()) => tally.pass(&name, 1, start.elapsed()),
+                Err(error) => tally.fail(&name, &format!("{error:#}")),
+            }
+        }
+    };
+    let cargo = |args: &str| {
+        let mut cargo = toolchain::cargo()?;
+        cargo.args(args.split(' '));
+        Ok(cargo)
+    };
+    let clippy = |args: &str| cargo(&format!("clippy --quiet {args} -- --deny warnings"));
+    check("rustfmt", &|| cargo("fmt --all --check"));
+    check("clippy", &|| clippy("--all-targets"));
+    check("clippy-riscv-linux", &|| {
+        let others = "--exclude=guest-kernel --exclude=test-guests --exclude=xtask";
+        clippy(&format!(
+            "--workspace {others} --all-targets --target={LINUX}"
+        ))
+    });
+    check("clippy-bare-metal", &|| {
+        let guests = "--package=guest-kernel --package=test-guests";
+        clippy(&format!("{guests} --all-features --target={BARE}"))
+    });
+    check("shellcheck", &|| {
+        system::install(&["shellcheck"])?;
+        let mut shellcheck = Command::new("shellcheck");
+        shellcheck.arg(".ci/run").args(sources(workspace(), "sh")?);
+        Ok(shellcheck)
+    });
+    check("ruff", &|| python_tool("ruff", "check --no-cache --quiet"));
+    check("ruff-format", &|| {
+        python_tool("ruff", "format --check --no-cache --quiet")
+    });
+    check("mypy", &|| {
+        let options = "--strict --follow-imports=silent --cache-dir=target/mypy --no-error-summary";
+        let mut mypy = python_tool("mypy", options)?;
+        mypy.env("MYPYPATH", parts::python_path()?);
+        Ok(mypy)
+    });
+}
+
+/// The command that runs one of Python's linters on all our Python.
+fn python_tool(name: &str, args: &str) -> Result<Command> {
+    const TOOLS: [&str; 2] = ["ruff==0.14.*", "mypy==1.18.*"];
+    system::install(&["python3-venv"])?;
+    let environment = cache::entry("python-linters", TOOLS, |dir| {
+        let mut venv = Command::new("/usr/bin/python3");
+        venv.args(["-m", "venv"]).arg(dir).run()?;
+        let mut pip = Command::new(dir.join("bin/python"));
+        pip.args(["-m", "pip", "install", "--quiet"])
+            .args(TOOLS)
+            .run()
+    })?;
+    let mut tool = Command::new(environment.join("bin/python"));
+    tool.args(["-m", name]).args(args.split(' '));
+    tool.args(sources(workspace(), "py")?);
+    Ok(tool)
+}
+
+/// Our files with `extension` under `dir`.
+fn sources(dir: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let path = entry.path();
+        if entry.file_type()?.is_dir() && !path.ends_with("target") && !path.ends_with(".git") {
+            found.extend(sources(&path, extension)?);
+        } else if path.extension().is_some_and(|e| e == extension) {
+            found.push(path);
+        }
+    }
+    Ok(found)
+}
+
+/// Runs plain `cargo test`, and returns the names of the tests that it ran.
+pub fn unit_tests(tally: &Tally) -> Result<BTreeSet<String>> {
+    let start = Instant::now();
+    let mut cargo = Command::new("cargo");
+    cargo
+        .args(["test", "--no-fail-fast"])
+        .current_dir(workspace());
+    let output = cargo.output()?;
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let passed = stdout.lines().filter_map(|line| {
+        let name = line.strip_prefix("test ")?.strip_suffix(" ... ok")?;
+        Some(name.trim_end_matches(" - should panic").to_owned())
+    });
+    let passed: Vec<_> = passed.collect();
+    if output.status.success() {
+        let name = format!("unit: {} tests on this machine", passed.len());
+        tally.pass(&name, passed.len(), start.elapsed());
+    } else {
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        tally.fail("unit: cargo test", &format!("{stdout}\n{stderr}"));
+    }
+    Ok(passed.into_iter().collect())
+}

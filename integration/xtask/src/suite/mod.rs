@@ -1,0 +1,212 @@
+//! `cargo xtask test` and `cargo xtask bench`.
+
+mod checks;
+mod place;
+mod runner;
+mod tally;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::thread;
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+pub use self::place::Kind;
+use self::place::Place;
+use self::runner::{Case, Runner};
+use self::tally::Tally;
+use crate::host;
+use crate::stage::{self, Stage};
+use crate::toolchain::{LINUX, workspace};
+
+/// Enough that a boot costs little, and few enough that the hosts finish together.
+const CASES_PER_BOOT: usize = 16;
+
+#[derive(Args)]
+pub struct Suite {
+    /// Run only what has one of these in its path, such as `qmp`, `cli::bad_input`, `lint` or `unit`
+    filter: Vec<String>,
+    /// Run only on hosts with this in their label, such as `plain` or `counted`
+    #[arg(long, value_name = "TEXT")]
+    on: Option<String>,
+    /// Include the long runs
+    #[arg(long)]
+    long: bool,
+    /// Show what passing tests print too
+    #[arg(long)]
+    show_output: bool,
+    /// kvm-unit-tests' sbi.flat, for the tests that run it
+    #[arg(long, value_name = "PATH")]
+    sbi_flat: Option<PathBuf>,
+    /// A static riscv64 kvmtool, as a further peer
+    #[arg(long, value_name = "PATH")]
+    kvmtool: Option<PathBuf>,
+    /// Any other file that a test asks for by name
+    #[arg(long, value_name = "NAME=PATH")]
+    with: Vec<String>,
+}
+
+impl Suite {
+    pub fn run(&self, kind: Kind) -> Result<ExitCode> {
+        let tally = Tally::default();
+        if kind == Kind::Test {
+            checks::lint(&tally, |name| self.selects(name));
+        }
+        if self.filter.is_empty() || !self.filter.iter().all(|f| f.starts_with("lint")) {
+            let stage = Stage::with_hartbreak(match kind {
+                Kind::Test => "release",
+                Kind::Bench => "dist",
+            })?;
+            stage.add_guests()?;
+            self.add_given_files(&stage)?;
+            let mut cases = self.build(&stage, kind)?;
+            if kind == Kind::Test && self.wants_unit_tests() {
+                cases.extend(unit_tests(&stage, &tally)?);
+            }
+            self.run_cases(&stage, &tally, cases, kind);
+        }
+        Ok(tally.finish())
+    }
+
+    fn selects(&self, path: &str) -> bool {
+        self.filter.is_empty() || self.filter.iter().any(|filter| path.contains(filter))
+    }
+
+    fn wants_unit_tests(&self) -> bool {
+        self.filter.is_empty() || self.filter.iter().any(|filter| filter.starts_with("unit"))
+    }
+
+    fn add_given_files(&self, stage: &Stage) -> Result<()> {
+        let mut given = vec![
+            ("sbi-flat", self.sbi_flat.as_deref()),
+            ("kvmtool", self.kvmtool.as_deref()),
+        ];
+        for pair in &self.with {
+            let (name, path) = pair.split_once('=').context("--with takes NAME=PATH")?;
+            given.push((name, Some(Path::new(path))));
+        }
+        for (name, path) in given {
+            if let Some(path) = path {
+                stage.add(&format!("given/{name}"), path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Builds the integration package's executables, or only those that the filters start with.
+    fn build(&self, stage: &Stage, kind: Kind) -> Result<Vec<Case>> {
+        let (option, folder) = match kind {
+            Kind::Test => ("test", "tests"),
+            Kind::Bench => ("bench", "benches"),
+        };
+        let folder = workspace().join("integration").join(folder);
+        let exists = |name: &&str| {
+            folder.join(name).join("main.rs").exists() || folder.join(format!("{name}.rs")).exists()
+        };
+        let groups = self.filter.iter().filter_map(|f| f.split("::").next());
+        let mut groups: Vec<_> = groups.filter(|&g| g != "unit" && g != "lint").collect();
+        if self.filter.is_empty() || !groups.iter().all(exists) {
+            groups = vec!["*"];
+        } else if groups.is_empty() {
+            return Ok(Vec::new());
+        }
+        let targets: Vec<_> = groups.iter().map(|g| format!("--{option}={g}")).collect();
+        let mut args = vec![
+            "build",
+            "--release",
+            "--package=integration",
+            "--target",
+            LINUX,
+        ];
+        args.extend(targets.iter().map(String::as_str));
+        let mut cases = Vec::new();
+        for built in stage::build(&args)? {
+            if built.kind == option {
+                stage.add(&format!("tests/{}", built.name), &built.path)?;
+                cases.extend(Case::list(stage, &built.name)?);
+            }
+        }
+        Ok(cases)
+    }
+
+    fn run_cases(&self, stage: &Stage, tally: &Tally, cases: Vec<Case>, kind: Kind) {
+        let mut plan: BTreeMap<Place, Vec<Case>> = BTreeMap::new();
+        for case in cases.iter().filter(|case| self.selects(&case.path())) {
+            let path = case.path();
+            let too_long = (place::within(&path, "long") && !self.long).then_some("needs --long");
+            for place in place::places(&path, kind) {
+                if self
+                    .on
+                    .as_ref()
+                    .is_some_and(|on| !place.label().contains(on))
+                {
+                    continue;
+                }
+                match too_long.or(place::obstacle(&path, &place)) {
+                    Some(reason) => tally.not_run(&case.label(&place), reason),
+                    None => plan.entry(place).or_default().push(case.clone()),
+                }
+            }
+        }
+        if !host::is_native() && !plan.is_empty() {
+            eprintln!("xtask: this machine has no RISC-V KVM, so the hosts are emulated");
+            if kind == Kind::Bench {
+                eprintln!("xtask: no figure below is a hardware result");
+            }
+        }
+
+        let show_output = self.show_output || kind == Kind::Bench;
+        let runner = Runner {
+            stage,
+            tally,
+            long: self.long,
+            show_output,
+        };
+        let batches = plan.iter().flat_map(|(place, cases)| {
+            let size = if *place == Place::Outside {
+                1
+            } else {
+                CASES_PER_BOOT
+            };
+            cases.chunks(size).map(move |cases| (place, cases))
+        });
+        let batches = Mutex::new(batches);
+        let next = || batches.lock().ok()?.next();
+        // Side by side, benchmarks would disturb each other, and so would tests that share a host.
+        let side_by_side = if show_output || host::is_native() {
+            1
+        } else {
+            2
+        };
+        thread::scope(|scope| {
+            for _ in 0..side_by_side {
+                scope.spawn(|| {
+                    while let Some((place, cases)) = next() {
+                        runner.run(place, cases);
+                    }
+                });
+            }
+        });
+    }
+}
+
+/// Runs the unit tests that this machine can, and returns those of the VMM's that need RISC-V.
+fn unit_tests(stage: &Stage, tally: &Tally) -> Result<Vec<Case>> {
+    let done = checks::unit_tests(tally)?;
+    let build = [
+        "test",
+        "--no-run",
+        "--release",
+        "--package=hartbreak",
+        "--lib",
+    ];
+    let built = stage::build(&[&build[..], &["--target", LINUX]].concat())?;
+    let built = built.first().context("cargo built no unit tests")?;
+    stage.add("tests/unit", &built.path)?;
+    let mut cases = Case::list(stage, "unit")?;
+    cases.retain(|case| !done.contains(&case.function));
+    Ok(cases)
+}

@@ -1,0 +1,121 @@
+//! Reads from a test's module path where it wants to run.
+
+use crate::host::parts::Kernel;
+use crate::host::{self, Host, Machine, Profile};
+use crate::system;
+
+/// Tests and benchmarks differ in where they run when their path does not say.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// On the server and plain profiles.
+    Test,
+    /// On the server profile, counted and by the wall clock.
+    Bench,
+}
+
+/// Where a case runs.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    /// On this machine, from where it can start emulated ones.
+    Outside,
+    On(Host),
+}
+
+impl Place {
+    pub fn label(&self) -> String {
+        match self {
+            Self::Outside => "outside".into(),
+            Self::On(host) => host.label(),
+        }
+    }
+}
+
+/// Whether the test `path` lies in a module named `module`.
+pub fn within(path: &str, module: &str) -> bool {
+    path.rsplit("::").skip(1).any(|part| part == module)
+}
+
+/// Every place that `path` asks for.
+pub fn places(path: &str, kind: Kind) -> Vec<Place> {
+    let within = |module| within(path, module);
+    if within("outside") {
+        return vec![Place::Outside];
+    }
+    let profiles: &[Profile] = match kind {
+        _ if within("on_every_profile") => &[Profile::Server, Profile::Plain, Profile::Rich],
+        _ if within("on_plain") => &[Profile::Plain],
+        _ if within("on_rich") => &[Profile::Rich],
+        _ if within("on_server") => &[Profile::Server],
+        Kind::Test => &[Profile::Server, Profile::Plain],
+        Kind::Bench => &[Profile::Server],
+    };
+    let clocks: &[bool] = match kind {
+        _ if within("counted") => &[true],
+        Kind::Bench if !within("wall_clock") => &[true, false],
+        _ => &[false],
+    };
+    let kernels: &[Kernel] = match () {
+        () if within("on_both_kernels") => &[Kernel::Stable, Kernel::Unstable],
+        () if within("on_linux7") => &[Kernel::Unstable],
+        () => &[Kernel::Stable],
+    };
+    let mut places = Vec::new();
+    for &profile in profiles {
+        for &counted in clocks {
+            for &kernel in kernels {
+                let machine = Machine {
+                    profile,
+                    counted,
+                    cpus: (within("one_cpu") && !counted).then_some(1),
+                    memory: None,
+                };
+                places.push(Place::On(Host { machine, kernel }));
+            }
+        }
+    }
+    places
+}
+
+/// Why this machine cannot run `path` at `place`, if it cannot.
+pub fn obstacle(path: &str, place: &Place) -> Option<&'static str> {
+    match place {
+        Place::On(host) if host::is_native() && !host.runs_natively() => {
+            Some("needs an emulated host, and this machine is a real one")
+        }
+        Place::On(host) if host.runs_natively() && within(path, "as_root") => {
+            (!system::is_root()).then_some("needs root")
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn labels(path: &str, kind: Kind) -> Vec<String> {
+        let label = |place| match place {
+            Place::Outside => "outside".into(),
+            Place::On(Host { machine, kernel }) => {
+                format!("{:?} {kernel:?} {}", machine.profile, machine.counted)
+            }
+        };
+        places(path, kind).into_iter().map(label).collect()
+    }
+
+    #[test]
+    fn modules_combine_and_a_functions_own_name_says_nothing() {
+        let both = ["Server Stable false", "Plain Stable false"];
+        assert_eq!(labels("sse::counted", Kind::Test), both);
+        let path = "sse::on_rich::counted::on_linux7::x";
+        assert_eq!(labels(path, Kind::Test), ["Rich Unstable true"]);
+        assert_eq!(labels("sse::outside::x", Kind::Test), ["outside"]);
+    }
+
+    #[test]
+    fn benchmarks_run_by_both_clocks() {
+        let both = ["Server Stable true", "Server Stable false"];
+        assert_eq!(labels("events::x", Kind::Bench), both);
+        assert_eq!(labels("events::wall_clock::x", Kind::Bench), both[1..]);
+    }
+}
