@@ -49,7 +49,8 @@ pub fn wait_stopped(hart: u64) {
 
 /// Raises a software interrupt, which ends [`idle_until`]'s wait.
 pub fn wake(hart: u64) {
-    sbi::call(sbi::IPI, 0, [1, hart]).unwrap();
+    // Firmware refuses while the hart is still starting, and then it is not asleep either.
+    let _ = sbi::call(sbi::IPI, 0, [1, hart]);
 }
 
 /// Sleeps until `condition` holds. Only [`wake`] and events make it look again.
