@@ -126,15 +126,19 @@ impl Process {
     /// Waits for a line of standard output that holds `text`, after those already waited for.
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) -> String {
-        let line = self.stdout.line(&mut self.stdout_seen, text);
-        line.expect(&format!("no line of standard output holds {text:?}")[..])
+        let Some(line) = self.stdout.line(&mut self.stdout_seen, text) else {
+            panic!("no line of standard output holds {text:?}");
+        };
+        line
     }
 
     /// The same for standard error.
     #[track_caller]
     pub fn wait_for_stderr(&mut self, text: &str) -> String {
-        let line = self.stderr.line(&mut self.stderr_seen, text);
-        line.expect(&format!("no line of standard error holds {text:?}")[..])
+        let Some(line) = self.stderr.line(&mut self.stderr_seen, text) else {
+            panic!("no line of standard error holds {text:?}");
+        };
+        line
     }
 
     /// Its standard output so far.
