@@ -1,7 +1,17 @@
 //! The Hartbreak VMM.
+//!
+//! [`vm`] runs a guest on KVM, and exists only on RISC-V. All else builds and is tested anywhere.
 
 pub mod boot;
+pub mod cli;
 pub mod devices;
+pub mod doorbell;
 pub mod layout;
+pub mod log;
+pub mod options;
 pub mod output;
+pub mod qmp;
 pub mod sync;
+pub mod units;
+#[cfg_attr(not(target_arch = "riscv64"), path = "vm/foreign.rs")]
+pub mod vm;

@@ -21,7 +21,7 @@ use self::console::Uart;
 use self::irq::Controller;
 pub use self::irq::Interrupts;
 use self::plic::Plic;
-use self::watch::watch;
+pub(crate) use self::watch::watch;
 use crate::layout::{PLIC_BASE, PLIC_SIZE, UART_BASE, UART_IRQ};
 use crate::output::Output;
 use crate::sync::lock;

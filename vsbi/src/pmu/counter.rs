@@ -25,20 +25,30 @@ impl Counter {
     }
 
     pub fn start(&mut self, index: usize, source: &mut impl Source) -> SbiResult<()> {
-        source.start(index, (u64::MAX - self.base).saturating_add(1))?;
+        self.release(index, source)?;
         (self.running, self.overflowed) = (true, false);
         Ok(())
     }
 
     /// Also tells whether it was running.
     pub fn stop(&mut self, index: usize, source: &mut impl Source) -> bool {
-        let was_running = core::mem::take(&mut self.running);
-        if was_running {
-            let (value, wrapped) = self.base.overflowing_add(source.stop(index));
-            self.base = value;
-            self.overflowed |= wrapped;
+        self.hold(index, source);
+        core::mem::take(&mut self.running)
+    }
+
+    /// Has the source count on from the value.
+    pub fn release(&self, index: usize, source: &mut impl Source) -> SbiResult<()> {
+        source.start(index, (u64::MAX - self.base).saturating_add(1))
+    }
+
+    /// Stops the source of a running counter. Tells whether it has overflowed just now.
+    pub fn hold(&mut self, index: usize, source: &mut impl Source) -> bool {
+        if !self.running {
+            return false;
         }
-        was_running
+        let wrapped;
+        (self.base, wrapped) = self.base.overflowing_add(source.stop(index));
+        wrapped && !core::mem::replace(&mut self.overflowed, true)
     }
 
     pub fn free(&mut self, index: usize, source: &mut impl Source) {

@@ -59,16 +59,40 @@ pub trait Source {
 pub struct Pmu {
     counters: [Counter; COUNTERS],
     snapshot_page: Option<u64>,
+    paused: bool,
 }
 
 impl Pmu {
     /// Looks for running counters that have wrapped since the last look. If there are any, the
     /// caller raises the overflow event.
     pub fn poll(&mut self, source: &mut impl Source) -> bool {
+        if self.paused {
+            return false;
+        }
         let counters = self.counters.iter_mut().enumerate();
         counters.fold(false, |any, (index, counter)| {
             counter.poll(index, source) | any
         })
+    }
+
+    /// Holds every value still while the hart does not run, unseen by the guest. The result is as
+    /// for [`Pmu::poll`]. Serve no call until [`Pmu::resume`].
+    pub fn pause(&mut self, source: &mut impl Source) -> bool {
+        if core::mem::replace(&mut self.paused, true) {
+            return false;
+        }
+        let counters = self.counters.iter_mut().enumerate();
+        counters.fold(false, |any, (index, counter)| {
+            counter.hold(index, source) | any
+        })
+    }
+
+    /// Lets the running counters count on.
+    pub fn resume(&mut self, source: &mut impl Source) -> SbiResult<()> {
+        let was_paused = core::mem::take(&mut self.paused);
+        let counters = self.counters.iter().enumerate();
+        let mut held = counters.filter(|(_, counter)| was_paused && counter.running);
+        held.try_for_each(|(index, counter)| counter.release(index, source))
     }
 
     /// Whether a running counter has overflowed. When a call makes this false, the caller withdraws
@@ -91,9 +115,14 @@ impl Pmu {
     /// Frees every counter and forgets the snapshot page.
     pub fn reset(&mut self, source: &mut impl Source) {
         for (index, counter) in self.counters.iter_mut().enumerate() {
-            counter.stop(index, source);
+            if !self.paused {
+                counter.stop(index, source);
+            }
             counter.free(index, source);
         }
-        *self = Self::default();
+        *self = Self {
+            paused: self.paused,
+            ..Self::default()
+        };
     }
 }

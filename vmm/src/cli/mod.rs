@@ -1,0 +1,109 @@
+//! The command line. Apart from `run` and `check`, each command is a client of the control socket.
+
+mod inject;
+mod status;
+
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::options::RunOptions;
+use crate::qmp::{Client, ClientError};
+use crate::{log, vm};
+
+/// Any error ends the program with its message, so commands need not tell them apart.
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// A VMM for RISC-V KVM hosts that gives guests a non-maskable interrupt
+#[derive(Debug, Parser)]
+#[command(
+    name = "hartbreak",
+    version,
+    after_help = "Start with `hartbreak check`, then `hartbreak run`."
+)]
+pub enum Command {
+    /// Run a VM
+    Run(Box<RunOptions>),
+    /// Say what this host can do, and how to fix what it lacks
+    Check,
+    /// Raise an event in a running VM
+    Inject(inject::Inject),
+    /// Show a VM's state and its events
+    Status(status::Status),
+    /// Stop a VM's harts, devices and clock
+    Pause(Target),
+    /// Let a paused VM go on
+    Resume(Target),
+    /// Restart a VM's guest, as a reset button would
+    Reset(Target),
+    /// End a VM at once
+    Quit(Target),
+}
+
+/// Names the VM that a command is for.
+#[derive(Debug, clap::Args)]
+pub struct Target {
+    /// The VM's control socket
+    #[arg(long, value_name = "SOCKET")]
+    qmp: PathBuf,
+}
+
+impl Target {
+    fn connect(&self) -> std::result::Result<Client, ClientError> {
+        Client::connect(&self.qmp)
+    }
+}
+
+pub fn main() -> ExitCode {
+    Command::parse().run().unwrap_or_else(|error| {
+        log::warn(error);
+        ExitCode::FAILURE
+    })
+}
+
+impl Command {
+    fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Run(options) => return Ok(vm::run(&options)?.status().into()),
+            Self::Check => {
+                let (report, usable) = vm::check();
+                print(&report)?;
+                return Ok(u8::from(!usable).into());
+            }
+            Self::Inject(inject) => inject.run()?,
+            Self::Status(status) => status.run()?,
+            Self::Pause(vm) => vm.connect()?.run("stop")?,
+            Self::Resume(vm) => vm.connect()?.run("cont")?,
+            Self::Reset(vm) => vm.connect()?.run("system_reset")?,
+            Self::Quit(vm) => vm.connect()?.run("quit")?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Writes lines to standard output, with nothing in them that a terminal would act on. A reader
+/// that has seen enough, like `head`, is no error.
+fn print(text: &str) -> Result {
+    let lines: String = text
+        .lines()
+        .map(|line| log::printable(line) + "\n")
+        .collect();
+    match std::io::stdout().write_all(lines.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(format!("cannot write the output: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        super::Command::command().debug_assert();
+    }
+}

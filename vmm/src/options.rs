@@ -1,0 +1,123 @@
+//! What `hartbreak run` is told, and how it can end.
+
+use std::num::NonZeroUsize;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::devices::DeviceOptions;
+use crate::units;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct RunOptions {
+    /// ELF, Linux Image or flat binary, compressed or not [default: the built-in guest]
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+    /// Initial RAM disk
+    #[arg(long, value_name = "FILE")]
+    pub initrd: Option<PathBuf>,
+    /// The guest's command line
+    #[arg(
+        long,
+        value_name = "TEXT",
+        default_value = "",
+        hide_default_value = true,
+        allow_hyphen_values = true
+    )]
+    pub cmdline: String,
+    /// Number of harts
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub cpus: NonZeroUsize,
+    /// Guest memory, like 512M or 2GiB; a bare number is MiB
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = units::parse_memory)]
+    pub memory: u64,
+    #[command(flatten)]
+    pub devices: DeviceOptions,
+    /// Listen for QMP clients on this Unix socket
+    #[arg(long, value_name = "SOCKET")]
+    pub qmp: Option<PathBuf>,
+    /// Wait for `hartbreak resume` before the guest's first instruction
+    #[arg(long, requires = "qmp")]
+    pub paused: bool,
+    /// What a reboot by the guest does
+    #[arg(
+        long,
+        value_name = "ACTION",
+        default_value = "reboot",
+        ignore_case = true,
+        requires_if("pause", "qmp")
+    )]
+    pub on_reset: OnReset,
+    /// Hide an ISA or SBI extension from the guest, like sstc, pmu or sse
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = extension_name)]
+    pub disable_ext: Vec<String>,
+    /// Append every SSE and PMU call, handler entry and completion to this file
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Write the guest's device tree to this file, and exit
+    #[arg(long, value_name = "FILE")]
+    pub dump_dtb: Option<PathBuf>,
+}
+
+impl RunOptions {
+    pub fn disables(&self, extension: &str) -> bool {
+        self.disable_ext.iter().any(|name| name == extension)
+    }
+
+    /// Fails with a file that we are told to write although the guest is made from it.
+    pub fn check_outputs(&self) -> Result<(), &Path> {
+        let identity = |path: &PathBuf| {
+            path.metadata()
+                .ok()
+                .filter(|file| file.is_file())
+                .map(|file| (file.dev(), file.ino()))
+        };
+        let inputs = || [&self.kernel, &self.initrd].into_iter().flatten();
+        let mut outputs = [&self.trace, &self.dump_dtb, &self.devices.serial]
+            .into_iter()
+            .flatten();
+        let clash = outputs.find(|output| {
+            identity(output).is_some_and(|file| inputs().any(|input| identity(input) == Some(file)))
+        });
+        clash.map_or(Ok(()), |path| Err(path))
+    }
+}
+
+fn extension_name(text: &str) -> Result<String, std::convert::Infallible> {
+    Ok(text.trim().to_ascii_lowercase())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnReset {
+    /// Start the guest again
+    Reboot,
+    /// End with status 4, so that a kernel panic fails a CI job
+    Exit,
+    /// Keep the guest as it is, for a look; also if it crashes or reports a failure
+    Pause,
+}
+
+/// Why a VM ended. Status 1 is for our own errors and 2 for a wrong command line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    PowerOff,
+    Quit,
+    /// The guest powered off, giving a system failure as its reason.
+    Failure,
+    /// The guest rebooted under `--on-reset exit`.
+    Reset,
+    /// The guest did something that KVM cannot go on from.
+    Crash,
+    Signal(u8),
+}
+
+impl Ending {
+    pub fn status(self) -> u8 {
+        match self {
+            Self::PowerOff | Self::Quit => 0,
+            Self::Failure => 3,
+            Self::Reset => 4,
+            Self::Crash => 5,
+            Self::Signal(number) => 128 + number,
+        }
+    }
+}

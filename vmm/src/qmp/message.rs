@@ -1,0 +1,117 @@
+//! The shapes of QMP's messages.
+
+use std::time::SystemTime;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+/// Why a command failed, as the client is told.
+#[derive(Clone, Debug, Deserialize, Serialize, thiserror::Error)]
+#[error("{desc}")]
+pub struct Error {
+    pub class: String,
+    pub desc: String,
+}
+
+impl Error {
+    /// An error of class `GenericError`, which QMP prescribes for all new ones.
+    pub fn new(desc: impl ToString) -> Self {
+        Self {
+            class: "GenericError".into(),
+            desc: desc.to_string(),
+        }
+    }
+
+    pub fn command_not_found(desc: impl ToString) -> Self {
+        Self {
+            class: "CommandNotFound".into(),
+            desc: desc.to_string(),
+        }
+    }
+}
+
+/// A well-formed command, not yet known to exist.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Command {
+    #[serde(rename = "execute")]
+    pub name: String,
+    #[serde(default)]
+    arguments: Map<String, Value>,
+}
+
+impl Command {
+    /// Parses a message. Its `id` comes back even if the rest is wrong, for the error to carry.
+    pub fn parse(text: &[u8]) -> (Option<Value>, Result<Self, Error>) {
+        match serde_json::from_slice(text) {
+            Ok(Value::Object(mut members)) => {
+                let id = members.remove("id");
+                let command = serde_json::from_value(Value::Object(members));
+                (
+                    id,
+                    command.map_err(|error| Error::new(format!("QMP input: {error}"))),
+                )
+            }
+            Ok(_) => (None, Err(Error::new("QMP input must be a JSON object"))),
+            Err(error) => (None, Err(Error::new(format!("JSON parse error: {error}")))),
+        }
+    }
+
+    /// The arguments, as the type that the command takes.
+    pub fn arguments<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_path_to_error::deserialize(&self.arguments)
+            .map_err(|error| Error::new(format!("bad arguments to {}: {error}", self.name)))
+    }
+
+    /// Checks that there are no arguments.
+    pub fn no_arguments(&self) -> Result<(), Error> {
+        match self.arguments.keys().next() {
+            Some(name) => Err(Error::new(format!(
+                "{} takes no argument `{name}`",
+                self.name
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The reply to `query-version`. Clients expect the numbers under `qemu`; they are our own.
+pub fn version() -> Value {
+    let number = |text: &str| text.parse::<u32>().ok();
+    json!({
+        "qemu": {
+            "major": number(env!("CARGO_PKG_VERSION_MAJOR")),
+            "minor": number(env!("CARGO_PKG_VERSION_MINOR")),
+            "micro": number(env!("CARGO_PKG_VERSION_PATCH")),
+        },
+        "package": concat!("hartbreak ", env!("CARGO_PKG_VERSION")),
+    })
+}
+
+pub(super) fn greeting() -> Value {
+    json!({"QMP": {"version": version(), "capabilities": []}})
+}
+
+pub(super) fn reply(id: Option<Value>, result: Result<Value, Error>) -> Value {
+    let outcome = match result {
+        Ok(value) => ("return".to_owned(), value),
+        Err(error) => ("error".to_owned(), json!(error)),
+    };
+    Value::Object(
+        [outcome]
+            .into_iter()
+            .chain(id.map(|id| ("id".to_owned(), id)))
+            .collect(),
+    )
+}
+
+pub(super) fn event(name: &str, data: Option<Value>) -> Value {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let timestamp = json!({"seconds": now.as_secs(), "microseconds": now.subsec_micros()});
+    let mut event = json!({"event": name, "timestamp": timestamp});
+    if let Some(data) = data {
+        event["data"] = data;
+    }
+    event
+}

@@ -1,0 +1,73 @@
+//! A listening socket that is its owner's alone, and the file that names it.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum BindError {
+    #[error(
+        "the socket {0:?} is in use by a running program; end that one, or choose another path"
+    )]
+    InUse(PathBuf),
+    #[error("the path {0:?} is in use by a file that is not a socket; choose another path")]
+    NotASocket(PathBuf),
+    #[error("cannot listen on {0:?}: {1}")]
+    Io(PathBuf, io::Error),
+}
+
+/// A nonblocking listener. Its file goes away with it.
+#[derive(Debug)]
+pub struct Socket {
+    pub listener: UnixListener,
+    path: PathBuf,
+    inode: u64,
+}
+
+impl Socket {
+    /// Listens at `path`, in place of a dead program's socket if need be. Call it before any
+    /// thread creates files, as it changes the umask for a moment.
+    pub fn bind(path: &Path) -> Result<Self, BindError> {
+        let failed = |error| BindError::Io(path.to_owned(), error);
+        // Between bind and listen a live socket looks dead, so those who start take turns. A folder
+        // that we may not list cannot be locked, and is still a fair place for a socket.
+        let folder = File::open(Path::new(".").join(path).with_file_name("."));
+        let _turn = folder.and_then(|folder| folder.lock().map(|()| folder));
+        if let Ok(found) = fs::symlink_metadata(path) {
+            if !found.file_type().is_socket() {
+                return Err(BindError::NotASocket(path.to_owned()));
+            }
+            match UnixStream::connect(path) {
+                Ok(_) => return Err(BindError::InUse(path.to_owned())),
+                Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                    fs::remove_file(path).map_err(failed)?;
+                }
+                Err(error) => return Err(failed(error)),
+            }
+        }
+        // SAFETY: umask cannot fail and touches no memory.
+        let umask = unsafe { libc::umask(0o177) };
+        let listener = UnixListener::bind(path);
+        // SAFETY: as above.
+        unsafe { libc::umask(umask) };
+        let listener = listener.map_err(failed)?;
+        listener.set_nonblocking(true).map_err(failed)?;
+        let inode = fs::symlink_metadata(path).map_err(failed)?.ino();
+        Ok(Self {
+            listener,
+            path: path.to_owned(),
+            inode,
+        })
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // The path may have been given to another VM since. A file left behind harms nobody.
+        if fs::symlink_metadata(&self.path).is_ok_and(|found| found.ino() == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}

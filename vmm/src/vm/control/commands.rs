@@ -1,0 +1,92 @@
+//! The table of QMP commands.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::jobs::Job;
+use super::{Control, inject, queries};
+use crate::options::Ending;
+use crate::qmp::{self, Caller, Command, Server};
+
+pub enum Answer {
+    Now(Value),
+    Later(Box<dyn Job>),
+}
+
+pub type Result<T = Answer> = std::result::Result<T, qmp::Error>;
+
+enum Handler {
+    /// Takes no arguments and returns nothing.
+    Action(fn(&mut Control) -> Result<()>),
+    /// Takes no arguments.
+    Query(fn(&mut Control) -> Result),
+    Full(fn(&mut Control, &Caller, &Command) -> Result),
+}
+
+const COMMANDS: &[(&str, Handler)] = &[
+    ("query-commands", Handler::Query(|_| list())),
+    ("query-version", Handler::Query(|_| now(qmp::version()))),
+    (
+        "query-status",
+        Handler::Query(|control| now(control.state.describe())),
+    ),
+    (
+        "query-cpus-fast",
+        Handler::Query(|control| now(queries::cpus(control))),
+    ),
+    (
+        "query-sse",
+        Handler::Query(|control| now(queries::sse(control))),
+    ),
+    ("stop", Handler::Action(|control| control.stop())),
+    ("cont", Handler::Action(|control| control.cont())),
+    (
+        "system_reset",
+        Handler::Action(|control| control.system_reset()),
+    ),
+    ("quit", Handler::Action(quit)),
+    (
+        "inject-sse",
+        Handler::Full(|control, _, command| inject::sse(control, command.arguments()?)),
+    ),
+    ("inject-nmi", Handler::Action(inject::nmi)),
+];
+
+pub fn execute(control: &mut Control, caller: &Caller, command: &Command) -> Result {
+    let unknown = || {
+        qmp::Error::command_not_found(format!("The command {} has not been found", command.name))
+    };
+    match COMMANDS
+        .iter()
+        .find(|(name, _)| *name == command.name)
+        .ok_or_else(unknown)?
+        .1
+    {
+        Handler::Action(action) => command
+            .no_arguments()
+            .and_then(|()| action(control))
+            .and_then(|()| now(json!({}))),
+        Handler::Query(query) => command.no_arguments().and_then(|()| query(control)),
+        Handler::Full(handler) => handler(control, caller, command),
+    }
+}
+
+pub fn value(reply: impl Serialize) -> Result<Value> {
+    serde_json::to_value(reply).map_err(qmp::Error::new)
+}
+
+pub fn now(reply: impl Serialize) -> Result {
+    value(reply).map(Answer::Now)
+}
+
+fn list() -> Result {
+    let names = Server::COMMANDS
+        .into_iter()
+        .chain(COMMANDS.iter().map(|(name, _)| *name));
+    now(names.map(|name| json!({"name": name})).collect::<Value>())
+}
+
+fn quit(control: &mut Control) -> Result<()> {
+    control.end(Ending::Quit);
+    Ok(())
+}

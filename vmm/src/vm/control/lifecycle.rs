@@ -1,0 +1,175 @@
+//! The VM's run state: what may follow what, and the QMP event that tells of each change.
+
+use serde_json::json;
+
+use super::Control;
+use super::commands::Result;
+use crate::options::{Ending, OnReset};
+use crate::qmp::{self, schema};
+use crate::vm::reports::Report;
+use crate::{log, vm};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RunState {
+    /// Paused before the guest's first instruction.
+    Prelaunch,
+    Running,
+    Paused,
+    /// The guest rebooted under `--on-reset pause`. Only a reset leads on from here.
+    Shutdown,
+    /// The same, after a crash or a reported failure.
+    Panicked,
+}
+
+impl RunState {
+    pub fn describe(self) -> schema::Status {
+        let name = match self {
+            Self::Prelaunch => "prelaunch",
+            Self::Running => "running",
+            Self::Paused => "paused",
+            Self::Shutdown => "shutdown",
+            Self::Panicked => "guest-panicked",
+        };
+        schema::Status {
+            running: self == Self::Running,
+            status: name.into(),
+        }
+    }
+}
+
+impl Control<'_> {
+    /// Every change of state goes through here. If KVM fails on the way, the VM ends.
+    fn change_to(&mut self, state: RunState) -> Result<()> {
+        let was = std::mem::replace(&mut self.state, state);
+        let (result, event) = match (was == RunState::Running, state == RunState::Running) {
+            (true, false) => (self.machine.pause(), "STOP"),
+            (false, true) => (self.machine.resume(), "RESUME"),
+            _ => return Ok(()),
+        };
+        self.end_on_error(result)?;
+        self.emit(event, None);
+        Ok(())
+    }
+
+    fn end_on_error(&mut self, result: std::result::Result<(), vm::Error>) -> Result<()> {
+        result.map_err(|error| {
+            let reply = qmp::Error::new(&error);
+            self.emit(
+                "SHUTDOWN",
+                Some(json!({"guest": false, "reason": "host-error"})),
+            );
+            self.ending = Some(Err(error));
+            reply
+        })
+    }
+
+    pub(super) fn stop(&mut self) -> Result<()> {
+        match self.state {
+            RunState::Running => self.change_to(RunState::Paused),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn cont(&mut self) -> Result<()> {
+        // A hart may have halted as the pause came, and must not be sent on.
+        self.take_reports();
+        if self.ending.is_some() || matches!(self.state, RunState::Shutdown | RunState::Panicked) {
+            return Err(qmp::Error::new(
+                "the guest has ended and cannot go on; reset the VM first (system_reset)",
+            ));
+        }
+        self.change_to(RunState::Running)
+    }
+
+    pub(super) fn system_reset(&mut self) -> Result<()> {
+        self.reset(false, "host-qmp-system-reset")
+    }
+
+    /// A VM that was running runs on; any other waits for `cont`.
+    fn reset(&mut self, guest: bool, reason: &str) -> Result<()> {
+        let result = self.machine.reset();
+        self.end_on_error(result)?;
+        // What the old boot's harts said last is no longer true of the VM.
+        self.machine.shared.reports().discard_halts();
+        self.emit("RESET", Some(json!({"guest": guest, "reason": reason})));
+        if self.state != RunState::Running {
+            return self.change_to(RunState::Prelaunch);
+        }
+        let result = self.machine.resume();
+        self.end_on_error(result)
+    }
+
+    /// A change that fails has ended the VM, so its error needs no further care here.
+    pub(super) fn heed(&mut self, report: Report) {
+        let action = self.machine.options.on_reset;
+        let ending = match report {
+            _ if self.ending.is_some() => return,
+            Report::Ended(..) => return,
+            Report::Hart { hart, stopped } => {
+                return self.emit(
+                    if stopped {
+                        "HART_STOPPED"
+                    } else {
+                        "HART_STARTED"
+                    },
+                    Some(json!({"hart": hart})),
+                );
+            }
+            Report::Quit => return self.end(Ending::Quit),
+            Report::PowerOff { failure: false } => return self.end(Ending::PowerOff),
+            Report::Reboot if action == OnReset::Reboot => {
+                return drop(self.reset(true, "guest-reset"));
+            }
+            Report::Reboot => Ending::Reset,
+            Report::PowerOff { failure: true } => Ending::Failure,
+            Report::Fault(cause) => {
+                log::warn(format_args!("the guest crashed: {cause}"));
+                Ending::Crash
+            }
+        };
+        let keep = action == OnReset::Pause;
+        if ending != Ending::Reset {
+            self.emit(
+                "GUEST_PANICKED",
+                Some(json!({"action": if keep { "pause" } else { "poweroff" }})),
+            );
+        }
+        if !keep {
+            return self.end(ending);
+        }
+        log::warn(
+            "the guest has ended, and is kept for a look; `hartbreak reset` or `hartbreak quit` goes on",
+        );
+        self.announce(ending);
+        drop(self.change_to(if ending == Ending::Reset {
+            RunState::Shutdown
+        } else {
+            RunState::Panicked
+        }));
+        self.machine.shared.reports().discard_halts();
+    }
+
+    pub(super) fn end(&mut self, ending: Ending) {
+        if self.ending.is_some() {
+            return;
+        }
+        match ending {
+            Ending::Failure => log::warn("the guest powered off, and reported a failure"),
+            Ending::Reset => log::warn("the guest rebooted, and --on-reset is exit"),
+            _ => {}
+        }
+        self.announce(ending);
+        self.ending = Some(Ok(ending));
+    }
+
+    fn announce(&self, ending: Ending) {
+        let (guest, reason) = match ending {
+            Ending::PowerOff => (true, "guest-shutdown"),
+            Ending::Failure | Ending::Crash => (true, "guest-panic"),
+            Ending::Reset => (true, "guest-reset"),
+            Ending::Quit => (false, "host-qmp-quit"),
+            Ending::Signal(_) => (false, "host-signal"),
+        };
+        self.emit("SHUTDOWN", Some(json!({"guest": guest, "reason": reason})));
+    }
+}

@@ -1,0 +1,184 @@
+//! The main thread: one event loop for the control socket, the devices and the harts' reports.
+
+mod commands;
+mod inject;
+mod jobs;
+mod lifecycle;
+mod queries;
+mod signals;
+
+use std::cell::{Cell, RefCell};
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
+use serde_json::Value;
+
+pub use signals::Signals;
+
+use super::Error;
+use super::kvm::Vcpu;
+use super::machine::Machine;
+use crate::devices::watch;
+use crate::options::Ending;
+use crate::qmp::{self, Caller, Request, Server};
+use commands::Answer;
+use jobs::Job;
+use lifecycle::RunState;
+
+/// How long a VM that was told to end waits for a reader that takes nothing of its output.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// What commands act on.
+pub struct Control<'a> {
+    machine: Machine<'a>,
+    server: Option<Rc<RefCell<Server>>>,
+    state: RunState,
+    /// Commands whose replies are yet to come.
+    jobs: Vec<(Caller, Box<dyn Job>)>,
+    /// Set when the loop is to end.
+    ending: Option<Result<Ending, Error>>,
+}
+
+/// Starts the machine, and serves it until it ends.
+pub fn run(
+    mut machine: Machine,
+    vcpus: Vec<Vcpu>,
+    socket: Option<qmp::Socket>,
+    signals: Signals,
+) -> Result<Ending, Error> {
+    let mut manager =
+        EventManager::<Box<dyn MutEventSubscriber>>::new_with_capacity(16).map_err(loop_failed)?;
+    let reports = machine.shared.reports().clone();
+    // The watch is edge-triggered, so the eventfd need never be read.
+    manager.add_subscriber(watch(reports.as_raw_fd(), || ()));
+    let signal = Rc::new(Cell::new(None));
+    manager.add_subscriber(signals.subscriber(signal.clone()));
+    for device in machine.shared.devices.subscribers() {
+        manager.add_subscriber(device);
+    }
+    let server = socket.map(|socket| Rc::new(RefCell::new(Server::new(socket))));
+    let server_id = server
+        .clone()
+        .map(|server| manager.add_subscriber(Box::new(server)));
+
+    machine.start(vcpus)?;
+    let state = if machine.options.paused {
+        RunState::Prelaunch
+    } else {
+        RunState::Running
+    };
+    let mut control = Control {
+        machine,
+        server,
+        state,
+        jobs: Vec::new(),
+        ending: None,
+    };
+    loop {
+        manager
+            .run_with_timeout(control.timeout())
+            .map_err(loop_failed)?;
+        if let Some(number) = signal.take() {
+            control.end(Ending::Signal(number));
+        }
+        control.turn();
+        if let Some(ending) = control.ending.take() {
+            return control.finish(ending);
+        }
+        if let Some((server, id)) = control.server.as_ref().zip(server_id) {
+            server
+                .borrow_mut()
+                .watch(&mut manager.event_ops(id).map_err(loop_failed)?);
+        }
+    }
+}
+
+fn loop_failed(error: event_manager::Error) -> Error {
+    Error::Host("run the event loop", std::io::Error::other(error))
+}
+
+impl Control<'_> {
+    /// For epoll: milliseconds, or -1 for no limit.
+    fn timeout(&self) -> i32 {
+        let commands = self
+            .server
+            .as_ref()
+            .is_some_and(|server| server.borrow().has_work());
+        if commands || self.machine.shared.reports().waiting() > 0 {
+            return 0;
+        }
+        let milliseconds = |left: Duration| {
+            left.as_nanos()
+                .div_ceil(1_000_000)
+                .try_into()
+                .unwrap_or(i32::MAX)
+        };
+        self.time_to_next_job().map_or(-1, milliseconds)
+    }
+
+    fn turn(&mut self) {
+        self.take_reports();
+        self.wake_due_jobs();
+        let requests = self
+            .server
+            .as_ref()
+            .map(|server| server.borrow_mut().requests());
+        for Request { caller, command } in requests.into_iter().flatten() {
+            let answer = match self.ending {
+                None => commands::execute(self, &caller, &command),
+                Some(_) => Err(qmp::Error::new("the VM is ending")),
+            };
+            match answer {
+                Ok(Answer::Later(job)) => self.jobs.push((caller, job)),
+                Ok(Answer::Now(value)) => self.reply(caller, Ok(value)),
+                Err(error) => self.reply(caller, Err(error)),
+            }
+        }
+    }
+
+    /// One at a time, as acting on a report may discard those behind it.
+    fn take_reports(&mut self) {
+        for _ in 0..self.machine.shared.reports().waiting() {
+            if let Some(report) = self.machine.shared.reports().next() {
+                self.tell_jobs(&report);
+                self.heed(report);
+            }
+        }
+    }
+
+    fn reply(&self, caller: Caller, result: Result<Value, qmp::Error>) {
+        if let Some(server) = &self.server {
+            server.borrow_mut().reply(caller, result);
+        }
+    }
+
+    /// Tells every QMP client.
+    fn emit(&self, name: &str, data: Option<Value>) {
+        if let Some(server) = &self.server {
+            server.borrow_mut().emit(name, data);
+        }
+    }
+
+    fn finish(mut self, ending: Result<Ending, Error>) -> Result<Ending, Error> {
+        for (caller, _) in std::mem::take(&mut self.jobs) {
+            self.reply(
+                caller,
+                Err(qmp::Error::new(
+                    "the VM ended before the command had finished",
+                )),
+            );
+        }
+        // A guest that ended by itself waits for its reader like any program; a signal can end that.
+        let hurried = matches!(ending, Ok(Ending::Quit | Ending::Signal(_)));
+        if !hurried {
+            Signals::release();
+        }
+        let whole = self.machine.end(hurried.then_some(PATIENCE));
+        match ending {
+            Ok(Ending::PowerOff) if !whole => Err(Error::OutputLost),
+            ending => ending,
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! A host perf event that counts only while this thread runs its guest.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, FromRawFd};
+
+use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
+use vsbi::abi::pmu::event::TYPE_SHIFT;
+use vsbi::pmu::Selector;
+
+use super::Counter;
+use crate::vm::hart::signals::{ALARM, ThreadId};
+
+/// From `fcntl.h`; the libc crate has them for few targets.
+const F_SETSIG: i32 = 10;
+const F_SETOWN_EX: i32 = 15;
+const F_OWNER_TID: i32 = 0;
+
+/// A period that does not end in practice.
+const NEVER: u64 = 1 << 50;
+
+pub(super) struct Event {
+    file: File,
+    period: u64,
+    /// The event's count when it was last read, and when it was last started.
+    count: u64,
+    start: u64,
+}
+
+/// Whether this host lets us sample cycles. The error continues "because".
+pub fn probe_perf() -> Result<(), String> {
+    let cycles = Selector {
+        event: 1,
+        data: 0,
+        user: true,
+        supervisor: true,
+    };
+    Event::open(cycles).map(drop).map_err(|error| match error.raw_os_error() {
+        Some(libc::EACCES | libc::EPERM) => {
+            "perf events are denied to this user (`sysctl kernel.perf_event_paranoid=2` allows them)".into()
+        }
+        Some(libc::EOPNOTSUPP | libc::ENOENT) => "this host's counters cannot interrupt (it lacks Sscofpmf)".into(),
+        _ => format!("perf events are unavailable: {error}"),
+    })
+}
+
+/// The perf type and configuration for an SBI event (SBI 3.0, chapter 11, the event tables).
+fn translate(selector: Selector) -> Option<(u32, u64)> {
+    let code = u64::from(selector.event & 0xffff);
+    match (selector.event >> TYPE_SHIFT, code) {
+        (0, 1..=10) => Some((perf::PERF_TYPE_HARDWARE, code - 1)),
+        (1, ..56) => Some((
+            perf::PERF_TYPE_HW_CACHE,
+            code >> 3 | (code >> 1 & 3) << 8 | (code & 1) << 16,
+        )),
+        (2, 0) if selector.data >> 48 == 0 => Some((perf::PERF_TYPE_RAW, selector.data)),
+        (3, 0) if selector.data >> 56 == 0 => Some((perf::PERF_TYPE_RAW, selector.data)),
+        _ => None,
+    }
+}
+
+impl Event {
+    pub fn open(selector: Selector) -> io::Result<Self> {
+        let (type_, config) = translate(selector).ok_or(io::ErrorKind::Unsupported)?;
+        let mut attr = perf_event_attr {
+            type_,
+            config,
+            size: perf::PERF_ATTR_SIZE_VER1,
+            ..Default::default()
+        };
+        attr.__bindgen_anon_1.sample_period = NEVER;
+        attr.set_disabled(1);
+        attr.set_exclude_host(1);
+        // To the RISC-V driver "kernel" is the host's, so this changes nothing that is counted, and
+        // makes the event one that ordinary users may open.
+        attr.set_exclude_kernel(1);
+        let mut filtered = attr;
+        // With this bit, "kernel" and "user" are the guest's.
+        filtered.__bindgen_anon_3.config1 = 1;
+        filtered.set_exclude_kernel((!selector.supervisor).into());
+        filtered.set_exclude_user((!selector.user).into());
+        // The guest's filter is a hint, and may need a permission that we lack.
+        let filtered = (!selector.user || !selector.supervisor).then(|| open(filtered).ok());
+        let file = filtered.flatten().map_or_else(|| open(attr), Ok)?;
+
+        let (fd, owner) = (file.as_raw_fd(), [F_OWNER_TID, ThreadId::current().tid]);
+        // SAFETY: `owner` is laid out as the `f_owner_ex` that the first call reads.
+        unsafe {
+            check(libc::fcntl(fd, F_SETOWN_EX, owner.as_ptr()))?;
+            check(libc::fcntl(fd, F_SETSIG, ALARM))?;
+            check(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC))?;
+        }
+        Ok(Self {
+            file,
+            period: NEVER,
+            count: 0,
+            start: 0,
+        })
+    }
+
+    fn set_period(&mut self, period: u64) -> io::Result<()> {
+        self.period = period;
+        // SAFETY: the kernel reads one `u64`.
+        check(unsafe {
+            libc::ioctl(
+                self.file.as_raw_fd(),
+                perf::PERIOD.into(),
+                &raw const period,
+            )
+        })
+        .map(drop)
+    }
+}
+
+impl Counter for Event {
+    fn start(&mut self, alarm: u64) -> io::Result<()> {
+        self.start = self.count;
+        // Even an unchanged period is set, which discards what was left of the last one.
+        self.set_period(alarm)?;
+        // SAFETY: the call takes no pointer.
+        check(unsafe { ioctls::ENABLE(self.file.as_raw_fd(), 0) }).map(drop)
+    }
+
+    fn elapsed(&mut self) -> u64 {
+        let mut bytes = [0; 8];
+        // If the host has evicted the event it cannot be read, and its count stands still.
+        if self.file.read_exact(&mut bytes).is_ok() {
+            self.count = u64::from_ne_bytes(bytes);
+        }
+        self.count.wrapping_sub(self.start)
+    }
+
+    fn stop(&mut self) -> u64 {
+        // SAFETY: the call takes no pointer.
+        unsafe { ioctls::DISABLE(self.file.as_raw_fd(), 0) };
+        self.elapsed()
+    }
+
+    fn silence(&mut self) {
+        if self.period != NEVER {
+            // If this fails the alarms go on, which costs only time.
+            let _ = self.set_period(NEVER);
+        }
+    }
+}
+
+fn open(mut attr: perf_event_attr) -> io::Result<File> {
+    // SAFETY: `attr` is live and no smaller than it says.
+    let fd = check(unsafe {
+        perf_event_open(&raw mut attr, 0, -1, -1, perf::PERF_FLAG_FD_CLOEXEC.into())
+    })?;
+    // SAFETY: the kernel has just made this descriptor for us.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+fn check(result: i32) -> io::Result<i32> {
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
+}

@@ -1,0 +1,246 @@
+//! A hart's thread: the loop around `KVM_RUN`, and in it the one point where events are delivered.
+//!
+//! ```text
+//! loop {
+//!     answer the doorbell          kicks, requests, counter alarms
+//!     park, if the VM is paused
+//!     deliver an event, if one may be due
+//!     KVM_RUN, and serve the exit
+//! }
+//! ```
+
+mod counters;
+mod link;
+pub mod presence;
+mod registers;
+mod roll_call;
+mod sbi;
+mod signals;
+
+use std::mem::take;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use vsbi::abi::sse::EventId;
+use vsbi::platform::{Reg, Registers as _};
+use vsbi::pmu::Pmu;
+use vsbi::sse::Origin;
+
+pub use counters::{OverflowSource, probe_perf};
+pub use link::{Link, Reply};
+pub use registers::Registers;
+pub use roll_call::RollCall;
+pub use signals::install_signal_handlers;
+
+use super::kvm::{self, Exit, Vcpu};
+use super::reports::Report;
+use super::shared::Shared;
+use crate::doorbell::{Reason, Reasons};
+use counters::Counters;
+use presence::{Marker, Presence};
+
+/// Everything that only a hart's own thread touches. Others reach it by [`Link::post`].
+pub struct Hart {
+    pub index: usize,
+    pub shared: Arc<Shared>,
+    pub registers: Registers,
+    pub pmu: Pmu,
+    counters: Counters,
+    presence: Presence,
+    state: State,
+    /// Something has happened that may have made an event ready.
+    delivery_due: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Running,
+    /// Serves requests, and neither runs the guest nor enters an event.
+    Paused,
+    Ended,
+}
+
+impl Hart {
+    /// The body of a hart's thread.
+    pub fn main(index: usize, shared: Arc<Shared>, vcpu: Vcpu, marker: Marker, paused: bool) {
+        shared.link(index).attach();
+        signals::aim_at(Some(&vcpu));
+        let mut hart = Self {
+            index,
+            shared,
+            registers: Registers::new(vcpu),
+            pmu: Pmu::default(),
+            counters: Counters::default(),
+            presence: Presence::new(marker, index),
+            state: if paused {
+                State::Paused
+            } else {
+                State::Running
+            },
+            delivery_due: false,
+        };
+        while hart.state != State::Ended {
+            if let Err(error) = hart.turn() {
+                hart.halt(Report::Fault(format!("hart {index}: {error}")));
+            }
+        }
+        signals::aim_at(None);
+    }
+
+    fn turn(&mut self) -> Result<(), kvm::Error> {
+        // A signal that comes from here on makes KVM_RUN return at once.
+        self.registers
+            .vcpu()
+            .immediate_exit()
+            .store(0, Ordering::SeqCst);
+        let (reasons, alarm) = (
+            self.shared.link(self.index).doorbell.take(),
+            signals::take_alarm(),
+        );
+        if alarm || !reasons.is_empty() {
+            return self.attend(reasons, alarm);
+        }
+        if self.state != State::Running || self.shared.output_is_full() {
+            std::thread::park();
+            return Ok(());
+        }
+        if take(&mut self.delivery_due) {
+            self.shared.sse.deliver(self.index, &mut self.registers);
+        }
+        self.presence.expire();
+        let exit = self.registers.run()?;
+        self.serve(exit)
+    }
+
+    /// Answers the doorbell. Requests and roll calls are answered even if KVM has failed, as other
+    /// threads are waiting for them.
+    fn attend(&mut self, reasons: Reasons, alarm: bool) -> Result<(), kvm::Error> {
+        let call = reasons
+            .has(Reason::RollCall)
+            .then(|| self.shared.roll_call().asked(self.index));
+        let result = self
+            .registers
+            .make_redirectable()
+            .and_then(|()| self.look_for_stop());
+        if let Some(call) = call {
+            self.shared.roll_call().answer(self.index, call);
+        }
+        if alarm && self.pmu.poll(&mut self.counters) {
+            self.raise_overflow();
+        }
+        if reasons.has(Reason::Request) {
+            self.shared
+                .link(self.index)
+                .take_requests()
+                .into_iter()
+                .for_each(|request| request(self));
+        }
+        self.delivery_due = true;
+        result
+    }
+
+    fn serve(&mut self, exit: Exit) -> Result<(), kvm::Error> {
+        let devices = &self.shared.devices;
+        match exit {
+            Exit::Interrupted => {}
+            Exit::Sbi(call) => self.serve_sbi(call)?,
+            Exit::Load { address, bytes } => {
+                let mut data = [0; 8];
+                if !devices.read(address, &mut data[..bytes]) {
+                    self.report_stray("read", address);
+                }
+                self.registers.vcpu_mut().answer_load(data);
+            }
+            Exit::Store {
+                address,
+                bytes,
+                data,
+            } => {
+                if !devices.write(address, &data[..bytes]) {
+                    self.report_stray("write", address);
+                }
+            }
+            Exit::Csr => self.registers.vcpu_mut().answer_csr(seed()),
+            Exit::PowerOff { failure } => self.halt(Report::PowerOff { failure }),
+            Exit::Reboot => self.halt(Report::Reboot),
+            Exit::OutsideRam => {
+                self.crash("jumped to, or used an atomic or FP access on, an address outside RAM")
+            }
+            Exit::Other(reason) => {
+                self.crash(&format!("made KVM exit for the unexpected reason {reason}"))
+            }
+        }
+        Ok(())
+    }
+
+    fn report_stray(&mut self, access: &str, address: u64) {
+        let (hart, pc) = (self.index, self.registers.get(Reg::Pc));
+        crate::log::guest_fault(format_args!(
+            "hart {hart} at pc {pc:#x}: ignored a {access} at {address:#x}, where there is neither RAM nor a device"
+        ));
+    }
+
+    fn crash(&mut self, what: &str) {
+        let pc = self.registers.get(Reg::Pc);
+        self.halt(Report::Fault(format!(
+            "hart {} at pc {pc:#x} {what}",
+            self.index
+        )));
+    }
+
+    /// Stands still until the main thread has decided what becomes of the VM.
+    fn halt(&mut self, report: Report) {
+        if self.state == State::Running {
+            self.pause();
+            self.shared.reports().send(report);
+        }
+    }
+
+    fn raise_overflow(&mut self) {
+        // This fails only where SSE is disabled, and the guest then polls its counters.
+        let _ = self
+            .shared
+            .sse
+            .raise(EventId::PMU_OVERFLOW, self.index, Origin::Counter);
+    }
+
+    pub fn pause(&mut self) {
+        self.state = State::Paused;
+        if self.pmu.pause(&mut self.counters) {
+            self.raise_overflow();
+        }
+    }
+
+    pub fn resume(&mut self) {
+        self.state = State::Running;
+        if let Err(error) = self.pmu.resume(&mut self.counters) {
+            crate::log::warn(format_args!(
+                "hart {}: a counter could not be restarted: {error}",
+                self.index
+            ));
+        }
+    }
+
+    /// Takes up the same hart of a new VM, as at power-on.
+    pub fn replace_vcpu(&mut self, vcpu: Vcpu, marker: Marker) {
+        signals::aim_at(Some(&vcpu));
+        self.registers = Registers::new(vcpu);
+        self.presence = Presence::new(marker, self.index);
+        self.pmu.reset(&mut self.counters);
+    }
+
+    pub fn end(&mut self) {
+        self.state = State::Ended;
+    }
+}
+
+/// A value of Zkr's `seed`: 16 bits of entropy, or the status that says to ask again.
+fn seed() -> u64 {
+    const WAIT: u64 = 0b01 << 30;
+    const ES16: u64 = 0b10 << 30;
+    let mut entropy = [0; 2];
+    match crate::devices::fill_random(&mut entropy) {
+        2 => ES16 | u64::from(u16::from_ne_bytes(entropy)),
+        _ => WAIT,
+    }
+}

@@ -1,0 +1,156 @@
+//! Finding out that a hart has stopped or started, which KVM does without telling us.
+//!
+//! Two facts make up for that. Starting a hart resets its registers, so a marker that we left in
+//! one is gone. And from its `hart_stop` until that reset, a hart's `a7` and `a6` still name the
+//! call, which spares us asking for its state on every event.
+
+use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_STA;
+use vsbi::platform::{Reg, Registers as _};
+
+use super::Hart;
+use crate::layout;
+use crate::vm::kvm::{self, RegId, Vcpu};
+use crate::vm::reports::Report;
+
+const HSM: u64 = 0x48_534d;
+const HART_STOP: u64 = 1;
+
+/// A register that a reset clears and that the guest does not use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Marker {
+    /// The upper half of an AIA register, which KVM keeps although only RV32 has it.
+    UnusedCsr,
+    /// Where KVM reports steal time: at [`layout::MARKER_PAGE`], which must be mapped.
+    StealTimePage,
+}
+
+impl Marker {
+    /// Marks a vCPU that has not run yet.
+    pub fn place(self, vcpu: &Vcpu) -> Result<(), kvm::Error> {
+        if self == Self::StealTimePage {
+            // A guest that set a page of its own would overwrite the marker. From Linux 6.17 the
+            // register goes away with the extension, and we have to take that risk.
+            let extension = RegId::sbi_extension(KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_STA);
+            if vcpu.set(extension, 0).is_ok() && vcpu.get(self.register()).is_err() {
+                vcpu.set(extension, 1)?;
+            }
+        }
+        self.renew(vcpu)
+    }
+
+    fn register(self) -> RegId {
+        match self {
+            Self::UnusedCsr => RegId::IPRIO1H,
+            Self::StealTimePage => RegId::STEAL_TIME_PAGE,
+        }
+    }
+
+    fn renew(self, vcpu: &Vcpu) -> Result<(), kvm::Error> {
+        vcpu.set(self.register(), layout::MARKER_PAGE)
+    }
+
+    fn is_gone(self, vcpu: &Vcpu) -> Result<bool, kvm::Error> {
+        let after_reset = match self {
+            Self::UnusedCsr => 0,
+            Self::StealTimePage => u64::MAX,
+        };
+        Ok(vcpu.get(self.register())? == after_reset)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Running,
+    /// Its registers name `hart_stop`, yet KVM calls it runnable. It is about to stop, or has been
+    /// started again and not yet reset. It must enter no event, but has lost nothing so far.
+    Stopping,
+    Stopped,
+    /// Started, and not yet reset. It is masked, so it enters nothing.
+    Starting,
+}
+
+#[derive(Debug)]
+pub(super) struct Presence {
+    marker: Marker,
+    stage: Stage,
+    /// We have looked since the guest last ran.
+    fresh: bool,
+}
+
+impl Presence {
+    pub fn new(marker: Marker, hart: usize) -> Self {
+        let stage = if Hart::starts_stopped(hart) {
+            Stage::Stopped
+        } else {
+            Stage::Running
+        };
+        Self {
+            marker,
+            stage,
+            fresh: false,
+        }
+    }
+
+    pub fn expire(&mut self) {
+        self.fresh = false;
+    }
+}
+
+impl Hart {
+    /// KVM powers on only the first hart; the guest starts the others.
+    pub fn starts_stopped(hart: usize) -> bool {
+        hart != 0
+    }
+
+    /// Brings the SSE and PMU models up to date with any stop or start of this hart.
+    pub(super) fn look_for_stop(&mut self) -> Result<(), kvm::Error> {
+        // Another hart may start a stopped one at any time, so only "running" stays true.
+        if std::mem::replace(&mut self.presence.fresh, true)
+            && self.presence.stage == Stage::Running
+        {
+            return Ok(());
+        }
+        let marker = self.presence.marker;
+        if marker.is_gone(self.registers.vcpu())? {
+            marker.renew(self.registers.vcpu())?;
+            self.move_to(Stage::Stopped);
+            self.move_to(Stage::Running);
+        }
+        let down = matches!(self.presence.stage, Stage::Stopped | Stage::Starting);
+        let named =
+            down || self.registers.get(Reg::A7) == HSM && self.registers.get(Reg::A6) == HART_STOP;
+        let stage = match named {
+            false => Stage::Running,
+            true if self.registers.vcpu().is_stopped()? => Stage::Stopped,
+            true if down => Stage::Starting,
+            true => Stage::Stopping,
+        };
+        self.move_to(stage);
+        Ok(())
+    }
+
+    fn move_to(&mut self, stage: Stage) {
+        let old = std::mem::replace(&mut self.presence.stage, stage);
+        if old == stage {
+            return;
+        }
+        let is_down = |stage| matches!(stage, Stage::Stopped | Stage::Stopping);
+        if stage == Stage::Stopped && old != Stage::Starting {
+            self.pmu.reset(&mut self.counters);
+            self.shared.sse.withdraw_overflow(self.index);
+            self.shared.sse.stop_hart(self.index);
+            self.shared.reports().send_if_watched(Report::Hart {
+                hart: self.index,
+                stopped: true,
+            });
+            return;
+        }
+        self.shared.sse.set_stopped(self.index, is_down(stage));
+        if stage == Stage::Running && old != Stage::Stopping {
+            self.shared.reports().send_if_watched(Report::Hart {
+                hart: self.index,
+                stopped: false,
+            });
+        }
+    }
+}

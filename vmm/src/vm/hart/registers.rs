@@ -1,0 +1,148 @@
+//! A cache of the registers that events involve.
+//!
+//! KVM moves one register per ioctl, and those ioctls are most of what an event costs. So each is
+//! read at most once per exit, not at all if the exit told us its value, and written only if it has
+//! changed by the time the guest runs again.
+
+use vsbi::platform::Reg;
+
+use crate::vm::kvm::{self, Exit, RegId, Vcpu};
+
+/// In the order of [`Reg`].
+const IDS: [RegId; 6] = [
+    RegId::PC,
+    RegId::MODE,
+    RegId::A6,
+    RegId::A7,
+    RegId::SSTATUS,
+    RegId::SEPC,
+];
+
+/// The length of `ecall`.
+pub const ECALL_BYTES: u64 = 4;
+
+/// What the next `KVM_RUN` will do before anything else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Unfinished {
+    Nothing,
+    /// Store `a0` and `a1`, and step the pc. We can allow for that.
+    SbiCall,
+    /// Write a register that we do not know, and step the pc by a length that we do not know.
+    Access,
+}
+
+/// Owns the vCPU, so that nothing reaches KVM's copy of a register behind the cache's back.
+#[derive(Debug)]
+pub struct Registers {
+    vcpu: Vcpu,
+    unfinished: Unfinished,
+    /// What the guest will find if we write nothing.
+    known: [Option<u64>; IDS.len()],
+    wanted: [Option<u64>; IDS.len()],
+    /// The model's reads cannot fail, so a failure waits here and keeps the guest from running.
+    failure: Option<kvm::Error>,
+}
+
+impl Registers {
+    pub(super) fn new(vcpu: Vcpu) -> Self {
+        Self {
+            vcpu,
+            unfinished: Unfinished::Nothing,
+            known: [None; _],
+            wanted: [None; _],
+            failure: None,
+        }
+    }
+
+    pub(super) fn vcpu(&self) -> &Vcpu {
+        &self.vcpu
+    }
+
+    pub(super) fn vcpu_mut(&mut self) -> &mut Vcpu {
+        &mut self.vcpu
+    }
+
+    /// The vCPU with nothing cached and nothing unfinished, for access to any of its state.
+    pub fn settled(&mut self) -> Result<&mut Vcpu, kvm::Error> {
+        self.write_back()?;
+        if self.unfinished != Unfinished::Nothing {
+            self.vcpu.finish_instruction()?;
+        }
+        (self.unfinished, self.known) = (Unfinished::Nothing, [None; _]);
+        Ok(&mut self.vcpu)
+    }
+
+    /// Makes it safe to send the hart elsewhere.
+    pub(super) fn make_redirectable(&mut self) -> Result<(), kvm::Error> {
+        if self.unfinished == Unfinished::Access {
+            self.settled()?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn run(&mut self) -> Result<Exit, kvm::Error> {
+        self.write_back()?;
+        (self.unfinished, self.known) = (Unfinished::Nothing, [None; _]);
+        let exit = self.vcpu.run()?;
+        match exit {
+            Exit::Sbi(call) => {
+                self.unfinished = Unfinished::SbiCall;
+                // An `ecall` from user mode goes to the guest's kernel, never to KVM.
+                self.known[Reg::Mode as usize] = Some(1);
+                self.known[Reg::A6 as usize] = Some(call.function);
+                self.known[Reg::A7 as usize] = Some(call.extension);
+            }
+            Exit::Load { .. } | Exit::Store { .. } | Exit::Csr => {
+                self.unfinished = Unfinished::Access
+            }
+            _ => {}
+        }
+        Ok(exit)
+    }
+
+    fn write_back(&mut self) -> Result<(), kvm::Error> {
+        if let Some(failure) = self.failure.take() {
+            return Err(failure);
+        }
+        for (index, id) in IDS.into_iter().enumerate() {
+            if let Some(value) = self.wanted[index].take()
+                && self.known[index].replace(value) != Some(value)
+            {
+                self.vcpu.set(id, value.wrapping_sub(self.step(id)))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What KVM is yet to add to a register.
+    fn step(&self, id: RegId) -> u64 {
+        if id == RegId::PC && self.unfinished == Unfinished::SbiCall {
+            ECALL_BYTES
+        } else {
+            0
+        }
+    }
+}
+
+impl vsbi::platform::Registers for Registers {
+    #[inline]
+    fn get(&mut self, reg: Reg) -> u64 {
+        let index = reg as usize;
+        if let Some(value) = self.wanted[index].or(self.known[index]) {
+            return value;
+        }
+        match self.vcpu.get(IDS[index]) {
+            Ok(value) => *self.known[index].insert(value.wrapping_add(self.step(IDS[index]))),
+            Err(failure) => {
+                self.failure = Some(failure);
+                0
+            }
+        }
+    }
+
+    #[inline]
+    fn set(&mut self, reg: Reg, value: u64) {
+        self.wanted[reg as usize] = Some(value);
+    }
+}

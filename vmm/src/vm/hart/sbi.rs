@@ -1,0 +1,132 @@
+//! The SBI calls that KVM leaves to us: SSE, the PMU alias and the console.
+
+use vm_memory::{Bytes, GuestAddress};
+use vsbi::abi::{self, Error, SbiResult, pmu, sse};
+use vsbi::platform::{Call, Memory, Reg, Registers as _};
+use vsbi::sse::Reply;
+
+use super::Hart;
+use super::registers::ECALL_BYTES;
+use crate::vm::kvm::{self, SbiExit};
+
+const LEGACY_PUTCHAR: u64 = 0x01;
+const LEGACY_GETCHAR: u64 = 0x02;
+const BASE: u64 = 0x10;
+const BASE_PROBE: u64 = 3;
+const DBCN: u64 = 0x4442_434e;
+const DBCN_WRITE: u64 = 0;
+const DBCN_READ: u64 = 1;
+const DBCN_WRITE_BYTE: u64 = 2;
+
+/// The most that one console call moves. The guest is told, and calls again for the rest.
+const CONSOLE_CHUNK: usize = 4096;
+
+impl Hart {
+    pub(super) fn serve_sbi(&mut self, exit: SbiExit) -> Result<(), kvm::Error> {
+        let call = Call {
+            function: exit.function,
+            args: exit.args,
+        };
+        let [a0, a1, ..] = call.args;
+        let answer = match exit.extension {
+            extension if !self.offers(extension) => abi::encode(Err(Error::NotSupported)),
+            sse::EID | sse::ALIAS_EID => self.serve_sse(call)?,
+            pmu::ALIAS_EID => abi::encode(self.serve_pmu(call)?),
+            BASE if call.function == BASE_PROBE => abi::encode(Ok(self.offers(a0).into())),
+            DBCN => abi::encode(self.serve_console(call)),
+            // The legacy calls return in `a0` alone.
+            LEGACY_PUTCHAR => [self.put_byte(a0), a1],
+            LEGACY_GETCHAR => {
+                let mut byte = [0];
+                let any = self.shared.devices.console_read(&mut byte) > 0;
+                [if any { byte[0].into() } else { u64::MAX }, a1]
+            }
+            _ => abi::encode(Err(Error::NotSupported)),
+        };
+        self.registers.vcpu_mut().answer_sbi(answer);
+        Ok(())
+    }
+
+    fn offers(&self, extension: u64) -> bool {
+        match extension {
+            sse::EID | sse::ALIAS_EID => self.shared.offers_sse,
+            pmu::ALIAS_EID => self.shared.offers_pmu,
+            _ => matches!(extension, BASE | DBCN | LEGACY_PUTCHAR | LEGACY_GETCHAR),
+        }
+    }
+
+    fn serve_sse(&mut self, call: Call) -> Result<[u64; 2], kvm::Error> {
+        self.look_for_stop()?;
+        let pc = self.traced_pc();
+        let reply = self
+            .shared
+            .sse
+            .call(self.index, call, &mut self.registers, &self.shared.ram);
+        if let Some((trace, pc)) = self.shared.trace().zip(pc) {
+            trace.sse_call(self.index, pc, call, reply, self.registers.get(Reg::Pc));
+        }
+        self.delivery_due = true;
+        Ok(match reply {
+            Reply::Return(result) => abi::encode(result),
+            Reply::Resumed(_) => [call.args[0], call.args[1]],
+        })
+    }
+
+    fn serve_pmu(&mut self, call: Call) -> Result<SbiResult, kvm::Error> {
+        self.look_for_stop()?;
+        let had_overflow = self.pmu.has_overflow();
+        let result = self.pmu.call(call, &mut self.counters, &self.shared.ram);
+        if had_overflow && !self.pmu.has_overflow() {
+            self.shared.sse.withdraw_overflow(self.index);
+        }
+        let pc = self.traced_pc();
+        if let Some((trace, pc)) = self.shared.trace().zip(pc) {
+            trace.pmu_call(self.index, pc, call, result);
+        }
+        Ok(result)
+    }
+
+    /// The address of the `ecall`, if a trace makes it worth an ioctl.
+    fn traced_pc(&mut self) -> Option<u64> {
+        self.shared
+            .trace()
+            .map(|_| self.registers.get(Reg::Pc).wrapping_sub(ECALL_BYTES))
+    }
+
+    fn serve_console(&self, call: Call) -> SbiResult {
+        let [length, low, high, ..] = call.args;
+        let (ram, devices) = (&self.shared.ram, &self.shared.devices);
+        match call.function {
+            DBCN_WRITE_BYTE => return Ok(self.put_byte(call.args[0])),
+            DBCN_WRITE | DBCN_READ if high == 0 && ram.contains(low, length) => {}
+            DBCN_WRITE | DBCN_READ => return Err(Error::InvalidParam),
+            _ => return Err(Error::NotSupported),
+        }
+        let mut chunk = vec![
+            0;
+            usize::try_from(length)
+                .map_or(CONSOLE_CHUNK, |length| length.min(CONSOLE_CHUNK))
+        ];
+        let copied = if call.function == DBCN_WRITE {
+            ram.memory
+                .read_slice(&mut chunk, GuestAddress(low))
+                .map(|()| devices.console().write(&chunk))
+        } else {
+            let read = devices.console_read(&mut chunk);
+            chunk.truncate(read);
+            ram.memory.write_slice(&chunk, GuestAddress(low))
+        };
+        copied
+            .map(|()| chunk.len() as u64)
+            .map_err(|_| Error::Failed)
+    }
+
+    /// Returns 0, for success.
+    fn put_byte(&self, register: u64) -> u64 {
+        self.shared
+            .devices
+            .console()
+            .write(&register.to_le_bytes()[..1]);
+        0
+    }
+}

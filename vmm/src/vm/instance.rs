@@ -1,0 +1,164 @@
+//! KVM's part of a VM, from power-on to reset. KVM cannot reset a vCPU, so a reboot makes a new
+//! one of these over the same memory.
+
+use std::sync::{Arc, Mutex};
+
+use kvm_ioctls::{IoEventAddress, Kvm, VmFd};
+
+use super::hart::presence::Marker;
+use super::kvm::{self, Aia, Doing, ExternalInterrupt, RegId, Vcpu, extensions};
+use super::ram::Ram;
+use crate::boot::{Loaded, Platform};
+use crate::devices::{Devices, Interrupts};
+use crate::sync::lock;
+use crate::{layout, log};
+
+pub struct Instance {
+    pub vm: VmFd,
+    pub aia: Option<Aia>,
+    pub platform: Platform,
+    pub marker: Marker,
+    external: Vec<ExternalInterrupt>,
+}
+
+impl Instance {
+    /// `hidden` names the extensions that KVM is to keep from the guest.
+    pub fn new(
+        kvm: &Kvm,
+        ram: &Ram,
+        harts: usize,
+        hidden: &[&str],
+    ) -> Result<(Self, Vec<Vcpu>), kvm::Error> {
+        let vm = kvm.create_vm().doing("create a VM")?;
+        // SAFETY: RAM is never unmapped, and we access it only as guest memory.
+        unsafe { kvm::map_memory(&vm, 0, layout::RAM_BASE, ram.host_address(), ram.bytes) }?;
+        let vcpus = (0..harts)
+            .map(|hart| Vcpu::new(&vm, hart))
+            .collect::<Result<Vec<_>, _>>()?;
+        for vcpu in &vcpus {
+            hidden
+                .iter()
+                .try_for_each(|name| extensions::disable(vcpu, name))?;
+        }
+
+        let isa = extensions::isa(&vcpus[0])?;
+        let aia = (isa.contains(&"ssaia") && Aia::is_offered(&vm))
+            .then(|| Aia::new(&vm, harts))
+            .transpose()?;
+        let marker = if aia.is_some() {
+            Marker::UnusedCsr
+        } else {
+            Marker::StealTimePage
+        };
+        if marker == Marker::StealTimePage {
+            // SAFETY: the page is never unmapped, and we do not access it.
+            unsafe {
+                kvm::map_memory(
+                    &vm,
+                    1,
+                    layout::MARKER_PAGE,
+                    ram.spare_page(),
+                    layout::PAGE_SIZE,
+                )
+            }?;
+        }
+        for vcpu in &vcpus {
+            extensions::enable_defaults(vcpu, &isa)?;
+            marker.place(vcpu)?;
+        }
+
+        let platform = describe(&vcpus[0], harts, isa, aia.as_ref())?;
+        let external = vcpus.iter().map(Vcpu::external_interrupt).collect();
+        Ok((
+            Self {
+                vm,
+                aia,
+                platform,
+                marker,
+                external,
+            },
+            vcpus,
+        ))
+    }
+
+    /// Lets the guest notify the devices without an exit.
+    pub fn connect(&self, devices: &Devices) -> Result<(), kvm::Error> {
+        devices
+            .doorbells()
+            .into_iter()
+            .try_for_each(|(address, value, event)| {
+                self.vm
+                    .register_ioevent(event, &IoEventAddress::Mmio(address), value)
+                    .doing("connect a device")
+            })
+    }
+}
+
+/// Points the first hart at a loaded kernel, with the arguments that firmware would pass.
+pub fn aim(boot_hart: &Vcpu, loaded: &Loaded) -> Result<(), kvm::Error> {
+    boot_hart.set(RegId::PC, loaded.entry)?;
+    boot_hart.set(RegId::A1, loaded.fdt)
+}
+
+fn describe(
+    vcpu: &Vcpu,
+    harts: usize,
+    isa: Vec<&'static str>,
+    aia: Option<&Aia>,
+) -> Result<Platform, kvm::Error> {
+    let block = |extension, reg| {
+        let size = isa
+            .contains(&extension)
+            .then(|| vcpu.get(reg))
+            .transpose()?;
+        Ok(size.and_then(|size| size.try_into().ok()))
+    };
+    Ok(Platform {
+        harts,
+        mmu_type: match vcpu.get(RegId::SATP_MODE)? {
+            10.. => "riscv,sv57",
+            9 => "riscv,sv48",
+            _ => "riscv,sv39",
+        },
+        timebase: vcpu.get(RegId::TIMEBASE)?,
+        cbom_block: block("zicbom", RegId::CBOM_BLOCK)?,
+        cboz_block: block("zicboz", RegId::CBOZ_BLOCK)?,
+        cbop_block: block("zicbop", RegId::CBOP_BLOCK)?,
+        imsic_ids: aia.map(Aia::identities).transpose()?,
+        isa,
+    })
+}
+
+/// The instance in use, which is where the devices' interrupts go.
+pub struct Current(Mutex<Arc<Instance>>);
+
+impl Current {
+    pub fn new(instance: Instance) -> Self {
+        Self(Mutex::new(Arc::new(instance)))
+    }
+
+    pub fn get(&self) -> Arc<Instance> {
+        lock(&self.0).clone()
+    }
+
+    pub fn replace(&self, instance: Instance) {
+        *lock(&self.0) = Arc::new(instance);
+    }
+}
+
+impl Interrupts for Current {
+    fn set_line(&self, irq: u32, level: bool) {
+        let result = self
+            .get()
+            .vm
+            .set_irq_line(irq, level)
+            .doing("pass on an interrupt");
+        result.unwrap_or_else(log::guest_fault);
+    }
+
+    fn set_external(&self, hart: usize, level: bool) {
+        if let Some(line) = self.get().external.get(hart) {
+            line.set(level).unwrap_or_else(log::guest_fault);
+        }
+    }
+}

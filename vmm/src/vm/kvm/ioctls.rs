@@ -1,0 +1,38 @@
+//! The vCPU ioctls that kvm-ioctls lacks on RISC-V, or wraps in a way that does not serve us.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use kvm_bindings::{KVM_INTERRUPT_SET, KVM_INTERRUPT_UNSET, KVMIO, kvm_interrupt};
+use kvm_ioctls::VcpuFd;
+use vmm_sys_util::ioctl::ioctl_with_ref;
+use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr};
+
+ioctl_io_nr!(KVM_RUN, KVMIO, 0x80);
+ioctl_iow_nr!(KVM_INTERRUPT, KVMIO, 0x86, kvm_interrupt);
+
+/// The crate's `run` decodes neither SBI nor CSR exits, and wants the descriptor to itself.
+pub fn run(vcpu: &VcpuFd) -> io::Result<()> {
+    // SAFETY: KVM_RUN takes no argument and writes only the `kvm_run` mapping.
+    check(unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_RUN(), 0) })
+}
+
+/// Sets the level of a hart's external interrupt. Any thread may call this while the hart runs.
+pub fn interrupt(vcpu: &VcpuFd, level: bool) -> io::Result<()> {
+    let irq = if level {
+        KVM_INTERRUPT_SET
+    } else {
+        KVM_INTERRUPT_UNSET
+    }
+    .cast_unsigned();
+    // SAFETY: KVM reads one `kvm_interrupt`.
+    check(unsafe { ioctl_with_ref(vcpu, KVM_INTERRUPT(), &kvm_interrupt { irq }) })
+}
+
+fn check(result: i32) -> io::Result<()> {
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
+}

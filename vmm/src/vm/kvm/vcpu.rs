@@ -1,0 +1,189 @@
+//! One vCPU: its registers, and its exits as a type.
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use kvm_bindings::*;
+use kvm_ioctls::{VcpuFd, VmFd};
+
+use super::{Doing, Error, RegId, ioctls};
+
+/// An SBI call that KVM left to us.
+#[derive(Clone, Copy, Debug)]
+pub struct SbiExit {
+    pub extension: u64,
+    pub function: u64,
+    pub args: [u64; 6],
+}
+
+/// Why `KVM_RUN` returned. An instruction that we are asked to serve is finished only by the next
+/// `KVM_RUN`, which stores the result and steps the pc.
+#[derive(Clone, Copy, Debug)]
+pub enum Exit {
+    /// By a signal.
+    Interrupted,
+    /// Answer with [`Vcpu::answer_sbi`].
+    Sbi(SbiExit),
+    /// Answer with [`Vcpu::answer_load`].
+    Load {
+        address: u64,
+        bytes: usize,
+    },
+    Store {
+        address: u64,
+        bytes: usize,
+        data: [u8; 8],
+    },
+    /// Only `seed` comes here. Answer with [`Vcpu::answer_csr`].
+    Csr,
+    PowerOff {
+        failure: bool,
+    },
+    Reboot,
+    /// A fetch, an atomic or an FP access outside RAM, none of which KVM can emulate.
+    OutsideRam,
+    /// Anything else, by its `KVM_EXIT_*` number.
+    Other(u32),
+}
+
+/// Only the thread that runs a vCPU has this, so only that thread touches its registers.
+#[derive(Debug)]
+pub struct Vcpu {
+    fd: Arc<VcpuFd>,
+    /// The mapping that `fd` owns. A signal handler writes one byte of it, so we never make a
+    /// reference to the whole.
+    run: NonNull<kvm_run>,
+}
+
+// SAFETY: the mapping is tied to no thread, and `fd` keeps it alive.
+unsafe impl Send for Vcpu {}
+
+/// The one thing that other threads may do to a vCPU.
+#[derive(Debug)]
+pub struct ExternalInterrupt(Arc<VcpuFd>);
+
+impl ExternalInterrupt {
+    pub fn set(&self, level: bool) -> Result<(), Error> {
+        ioctls::interrupt(&self.0, level).doing("interrupt a hart")
+    }
+}
+
+impl Vcpu {
+    pub fn new(vm: &VmFd, hart: usize) -> Result<Self, Error> {
+        let mut fd = vm.create_vcpu(hart as u64).doing("create a vCPU")?;
+        let run = NonNull::from(fd.get_kvm_run());
+        Ok(Self {
+            fd: Arc::new(fd),
+            run,
+        })
+    }
+
+    pub fn external_interrupt(&self) -> ExternalInterrupt {
+        ExternalInterrupt(self.fd.clone())
+    }
+
+    #[inline]
+    pub fn get(&self, reg: RegId) -> Result<u64, Error> {
+        let mut bytes = [0; 8];
+        self.fd
+            .get_one_reg(reg.0, &mut bytes)
+            .doing("read a register")?;
+        Ok(u64::from_ne_bytes(bytes))
+    }
+
+    #[inline]
+    pub fn set(&self, reg: RegId, value: u64) -> Result<(), Error> {
+        self.fd
+            .set_one_reg(reg.0, &value.to_ne_bytes())
+            .map(drop)
+            .doing("write a register")
+    }
+
+    /// Whether the hart is in the HSM's stopped state.
+    pub fn is_stopped(&self) -> Result<bool, Error> {
+        let state = self.fd.get_mp_state().doing("tell whether a hart runs")?;
+        Ok(state.mp_state == KVM_MP_STATE_STOPPED)
+    }
+
+    /// While this is nonzero, `KVM_RUN` finishes the last instruction and returns at once.
+    pub fn immediate_exit(&self) -> &AtomicU8 {
+        // SAFETY: the byte is mapped while `self` lives, and we access it only through this.
+        unsafe { AtomicU8::from_ptr(&raw mut (*self.run.as_ptr()).immediate_exit) }
+    }
+
+    /// Lets KVM finish the instruction that we served, without running the next.
+    pub fn finish_instruction(&mut self) -> Result<(), Error> {
+        self.immediate_exit().store(1, Ordering::SeqCst);
+        self.run().map(drop)
+    }
+
+    #[inline]
+    pub fn run(&mut self) -> Result<Exit, Error> {
+        match ioctls::run(&self.fd) {
+            // SAFETY: KVM_RUN has just succeeded.
+            Ok(()) => Ok(unsafe { self.decode_exit() }),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(Exit::Interrupted),
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(Exit::OutsideRam),
+            Err(error) => Err(error).doing("run a hart"),
+        }
+    }
+
+    /// # Safety
+    /// `exit_reason` must name the member of the union that KVM filled.
+    #[inline]
+    unsafe fn decode_exit(&self) -> Exit {
+        let run = self.run.as_ptr();
+        // SAFETY: the mapping is live, KVM writes it only during KVM_RUN, and the caller vouches
+        // for the member.
+        unsafe {
+            let exit = &(*run).__bindgen_anon_1;
+            match (*run).exit_reason {
+                KVM_EXIT_RISCV_SBI => Exit::Sbi(SbiExit {
+                    extension: exit.riscv_sbi.extension_id,
+                    function: exit.riscv_sbi.function_id,
+                    args: exit.riscv_sbi.args,
+                }),
+                KVM_EXIT_MMIO => {
+                    let (address, bytes) = (exit.mmio.phys_addr, exit.mmio.len.min(8) as usize);
+                    match exit.mmio.is_write {
+                        0 => Exit::Load { address, bytes },
+                        _ => Exit::Store {
+                            address,
+                            bytes,
+                            data: exit.mmio.data,
+                        },
+                    }
+                }
+                KVM_EXIT_RISCV_CSR => Exit::Csr,
+                KVM_EXIT_SYSTEM_EVENT if exit.system_event.type_ == KVM_SYSTEM_EVENT_RESET => {
+                    Exit::Reboot
+                }
+                // The first datum is SRST's reason, where 0 means "none" and 1 "system failure".
+                KVM_EXIT_SYSTEM_EVENT if exit.system_event.type_ == KVM_SYSTEM_EVENT_SHUTDOWN => {
+                    Exit::PowerOff {
+                        failure: exit.system_event.__bindgen_anon_1.data[0] != 0,
+                    }
+                }
+                reason => Exit::Other(reason),
+            }
+        }
+    }
+
+    /// What the call returns in `a0` and `a1`.
+    pub fn answer_sbi(&mut self, registers: [u64; 2]) {
+        // SAFETY: the mapping is live, and any bits are valid in any member of the union.
+        unsafe { (*self.run.as_ptr()).__bindgen_anon_1.riscv_sbi.ret = registers }
+    }
+
+    pub fn answer_load(&mut self, data: [u8; 8]) {
+        // SAFETY: as in `answer_sbi`.
+        unsafe { (*self.run.as_ptr()).__bindgen_anon_1.mmio.data = data }
+    }
+
+    pub fn answer_csr(&mut self, value: u64) {
+        // SAFETY: as in `answer_sbi`.
+        unsafe { (*self.run.as_ptr()).__bindgen_anon_1.riscv_csr.ret_value = value }
+    }
+}

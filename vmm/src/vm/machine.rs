@@ -1,0 +1,295 @@
+//! The VM as the main thread sees it: put together, started, paused, reset and ended.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use kvm_ioctls::Kvm;
+use vsbi::sse::{STANDARD_EVENTS, Sse};
+
+use super::Error;
+use super::hart::{self, Hart};
+use super::instance::{self, Current, Instance};
+use super::kvm::{self, RegId, Vcpu};
+use super::ram::Ram;
+use super::reports::{Report, Reports};
+use super::shared::{Harts, Shared};
+use super::trace::Trace;
+use crate::boot::Boot;
+use crate::devices::{Devices, Wiring};
+use crate::log;
+use crate::options::RunOptions;
+
+/// A hart's thread has shallow calls, and there may be a thousand of them.
+const HART_STACK: usize = 256 << 10;
+
+pub struct Machine<'a> {
+    pub options: &'a RunOptions,
+    pub shared: Arc<Shared>,
+    pub instance: Arc<Current>,
+    kvm: Kvm,
+    boot: Boot,
+    threads: Vec<JoinHandle<()>>,
+    /// The guest's time at the pause, while the VM is paused.
+    paused_at: Option<u64>,
+}
+
+impl<'a> Machine<'a> {
+    /// A VM with its kernel loaded, the vCPUs to [start](Machine::start) it with, and its device tree.
+    pub fn new(options: &'a RunOptions, boot: Boot) -> Result<(Self, Vec<Vcpu>, Vec<u8>), Error> {
+        let (kvm, harts) = (kvm::open()?, options.cpus.get());
+        if harts > 1 {
+            make_room_for(&kvm, harts)?;
+        }
+        let ram = Ram::new(options.memory).map_err(|error| Error::Memory(options.memory, error))?;
+        let (instance, vcpus) = new_instance(&kvm, &ram, options)?;
+        let plic = instance.aia.is_none();
+        let instance = Arc::new(Current::new(instance));
+
+        let reports = Reports::new(options.qmp.is_some())
+            .map_err(|error| Error::Host("make an eventfd", error))?;
+        let reports = Arc::new(reports);
+        let quit = Box::new({
+            let reports = reports.clone();
+            move || reports.send(Report::Quit)
+        });
+        let wiring = Wiring {
+            harts,
+            plic,
+            interrupts: instance.clone(),
+            quit,
+        };
+        let devices = Devices::new(&options.devices, ram.memory.clone(), wiring)?;
+        let loaded = load(&boot, &ram, &devices, &instance.get(), &vcpus)?;
+
+        let open = |path| {
+            File::options()
+                .append(true)
+                .create(true)
+                .open(path)
+                .map_err(|error| Error::Write(Clone::clone(path), error))
+        };
+        let trace = options
+            .trace
+            .as_ref()
+            .map(open)
+            .transpose()?
+            .map(Trace::new);
+        let offers_sse = !options.disables("sse");
+        let events = if offers_sse {
+            &STANDARD_EVENTS[..]
+        } else {
+            &[]
+        };
+        let sse = Sse::new(Harts::new(harts, reports, trace), harts, events);
+        let shared = Arc::new(Shared {
+            sse,
+            ram,
+            devices,
+            offers_sse,
+            offers_pmu: !options.disables("pmu"),
+        });
+        let machine = Self {
+            options,
+            shared,
+            instance,
+            kvm,
+            boot,
+            threads: Vec::new(),
+            paused_at: None,
+        };
+        machine.mark_stopped_harts();
+        Ok((machine, vcpus, loaded))
+    }
+
+    /// Gives each vCPU its thread.
+    pub fn start(&mut self, vcpus: Vec<Vcpu>) -> Result<(), Error> {
+        hart::install_signal_handlers().map_err(|error| Error::Host("catch signals", error))?;
+        for (_, output) in self.shared.outputs() {
+            let shared = Arc::downgrade(&self.shared);
+            let wake = move || {
+                shared
+                    .upgrade()
+                    .iter()
+                    .flat_map(|shared| shared.links())
+                    .for_each(hart::Link::unpark)
+            };
+            output.on_room(Box::new(wake));
+        }
+        let (paused, marker) = (self.options.paused, self.instance.get().marker);
+        if paused {
+            self.paused_at = Some(vcpus[0].get(RegId::TIME)?);
+            self.shared.devices.pause();
+        }
+        // The first hart comes last, as it may ask after any of the others at once.
+        for (index, vcpu) in vcpus.into_iter().enumerate().rev() {
+            let shared = self.shared.clone();
+            let thread = std::thread::Builder::new()
+                .name(format!("hart {index}"))
+                .stack_size(HART_STACK);
+            let thread = thread.spawn(move || Hart::main(index, shared, vcpu, marker, paused));
+            self.threads
+                .push(thread.map_err(|error| Error::Host("start a thread for every hart", error))?);
+        }
+        Ok(())
+    }
+
+    pub fn hart_count(&self) -> usize {
+        self.shared.links().len()
+    }
+
+    /// Runs `request` on a hart's own thread, and waits for it.
+    pub fn on_hart<T: Send + 'static>(
+        &self,
+        hart: usize,
+        request: impl FnOnce(&mut Hart) -> T + Send + 'static,
+    ) -> T {
+        self.shared.link(hart).post(request).wait()
+    }
+
+    /// The same on every hart at once. The results come in hart order.
+    pub fn on_all<T: Send + 'static>(
+        &self,
+        request: impl FnOnce(&mut Hart) -> T + Send + Clone + 'static,
+    ) -> Vec<T> {
+        let replies: Vec<_> = self
+            .shared
+            .links()
+            .iter()
+            .map(|link| link.post(request.clone()))
+            .collect();
+        replies.into_iter().map(hart::Reply::wait).collect()
+    }
+
+    /// Has every hart tell the SSE model whether it is stopped.
+    pub fn refresh(&self) {
+        self.on_all(|_| ());
+    }
+
+    /// Stops the harts, the devices and the guest's clock.
+    pub fn pause(&mut self) -> Result<(), Error> {
+        if self.paused_at.is_none() {
+            self.on_all(Hart::pause);
+            self.shared.devices.pause();
+            self.paused_at =
+                Some(self.on_hart(0, |hart| hart.registers.settled()?.get(RegId::TIME))?);
+        }
+        Ok(())
+    }
+
+    pub fn resume(&mut self) -> Result<(), Error> {
+        if let Some(time) = self.paused_at.take() {
+            self.on_hart(0, move |hart| {
+                hart.registers.settled()?.set(RegId::TIME, time)
+            })?;
+            self.shared.devices.resume();
+            self.on_all(Hart::resume);
+        }
+        Ok(())
+    }
+
+    /// Returns the VM to power-on, and leaves it paused.
+    pub fn reset(&mut self) -> Result<(), Error> {
+        self.pause()?;
+        let Shared {
+            sse, ram, devices, ..
+        } = &*self.shared;
+        devices.reset();
+        let (instance, vcpus) = new_instance(&self.kvm, ram, self.options)?;
+        load(&self.boot, ram, devices, &instance, &vcpus)?;
+        self.paused_at = Some(vcpus[0].get(RegId::TIME)?);
+        let marker = instance.marker;
+        self.instance.replace(instance);
+        for (index, vcpu) in vcpus.into_iter().enumerate() {
+            self.on_hart(index, move |hart| hart.replace_vcpu(vcpu, marker));
+        }
+        sse.reset();
+        self.mark_stopped_harts();
+        Ok(())
+    }
+
+    fn mark_stopped_harts(&self) {
+        (0..self.hart_count()).for_each(|hart| {
+            self.shared
+                .sse
+                .set_stopped(hart, Hart::starts_stopped(hart))
+        });
+    }
+
+    /// Ends the harts, and writes out what the guest has printed. `patience` bounds the wait for a
+    /// reader that takes nothing. Tells whether everything was written.
+    pub fn end(mut self, patience: Option<Duration>) -> bool {
+        // A hart that is still running may be waiting for another, so none ends before all pause.
+        if self.hart_count() > 1 {
+            self.on_all(Hart::pause);
+        }
+        self.shared
+            .links()
+            .iter()
+            .for_each(|link| drop(link.post(Hart::end)));
+        self.threads
+            .drain(..)
+            .for_each(|thread| drop(thread.join()));
+        self.shared.devices.pause();
+        self.shared.outputs().fold(true, |whole, (name, output)| {
+            let result = output.finish(patience);
+            whole
+                & result
+                    .inspect_err(|error| {
+                        log::warn(format_args!("the {name} output is incomplete: {error}"))
+                    })
+                    .is_ok()
+        })
+    }
+}
+
+fn new_instance(
+    kvm: &Kvm,
+    ram: &Ram,
+    options: &RunOptions,
+) -> Result<(Instance, Vec<Vcpu>), kvm::Error> {
+    // SSE is ours, and KVM knows nothing of it.
+    let hidden: Vec<_> = options
+        .disable_ext
+        .iter()
+        .map(String::as_str)
+        .filter(|&name| name != "sse")
+        .collect();
+    Instance::new(kvm, ram, options.cpus.get(), &hidden)
+}
+
+/// Loads the kernel into a new instance, and returns the device tree.
+fn load(
+    boot: &Boot,
+    ram: &Ram,
+    devices: &Devices,
+    instance: &Instance,
+    vcpus: &[Vcpu],
+) -> Result<Vec<u8>, Error> {
+    let loaded = boot.load(&ram.memory, &instance.platform, devices)?;
+    instance::aim(&vcpus[0], &loaded)?;
+    instance.connect(devices)?;
+    Ok(loaded.dtb)
+}
+
+/// Checks the number of harts against KVM's limit. Each takes a descriptor, two during a reboot and
+/// more for its counters, so the soft limit on those is lifted.
+fn make_room_for(kvm: &Kvm, harts: usize) -> Result<(), Error> {
+    let most = kvm.get_max_vcpus();
+    if harts > most {
+        return Err(Error::TooManyHarts { asked: harts, most });
+    }
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: both calls take a pointer to a live `rlimit`. If they fail, the old limit stands.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit);
+        }
+    }
+    Ok(())
+}

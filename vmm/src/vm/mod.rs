@@ -1,0 +1,75 @@
+//! A running VM.
+//!
+//! Each hart has a thread ([`hart`]). The main thread runs the event loop ([`control`]), which
+//! serves the control socket and the devices, and decides what becomes of the [`machine`]. They
+//! meet in [`shared`]. A reboot keeps all of that, and replaces KVM's part ([`instance`]).
+
+mod check;
+mod control;
+mod hart;
+mod instance;
+mod kvm;
+mod machine;
+mod ram;
+mod reports;
+mod shared;
+mod trace;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use check::check;
+
+use crate::boot::{self, Boot, Initrd, Kernel};
+use crate::options::{Ending, RunOptions};
+use crate::{devices, qmp};
+use machine::Machine;
+
+static BUILT_IN_GUEST: &[u8] = include_bytes!(env!("HARTBREAK_GUEST"));
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Kvm(#[from] kvm::Error),
+    #[error(transparent)]
+    Boot(#[from] boot::Error),
+    #[error(transparent)]
+    Device(#[from] devices::Error),
+    #[error(transparent)]
+    Socket(#[from] qmp::BindError),
+    #[error("too many vCPUs: --cpus is {asked}, and KVM allows at most {most}")]
+    TooManyHarts { asked: usize, most: usize },
+    #[error("cannot reserve {mib} MiB of guest memory: {1}; lower --memory", mib = .0 >> 20)]
+    Memory(u64, io::Error),
+    #[error("cannot write {0:?}: {1}")]
+    Write(PathBuf, io::Error),
+    #[error("{0:?} is one of the guest's own files, and would be damaged; write to another path")]
+    WouldOverwrite(PathBuf),
+    #[error("the guest powered off, but some of its output was lost")]
+    OutputLost,
+    #[error("cannot {0}: {1}")]
+    Host(&'static str, io::Error),
+}
+
+/// Runs a VM until it ends.
+pub fn run(options: &RunOptions) -> Result<Ending, Error> {
+    options
+        .check_outputs()
+        .map_err(|path| Error::WouldOverwrite(path.into()))?;
+    let boot = Boot {
+        kernel: options
+            .kernel
+            .as_deref()
+            .map_or_else(|| Ok(Kernel::built_in(BUILT_IN_GUEST)), Kernel::open)?,
+        initrd: options.initrd.as_deref().map(Initrd::open).transpose()?,
+        cmdline: options.cmdline.clone(),
+    };
+    let signals = control::Signals::catch().map_err(|error| Error::Host("catch signals", error))?;
+    let socket = options.qmp.as_deref().map(qmp::Socket::bind).transpose()?;
+    let (machine, vcpus, dtb) = Machine::new(options, boot)?;
+    if let Some(path) = &options.dump_dtb {
+        std::fs::write(path, dtb).map_err(|error| Error::Write(path.clone(), error))?;
+        return Ok(Ending::Quit);
+    }
+    control::run(machine, vcpus, socket, signals)
+}

@@ -1,0 +1,93 @@
+//! What harts and devices tell the main thread.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Mutex;
+
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use vsbi::sse::{Outcome, Ticket};
+
+use crate::sync::lock;
+
+#[derive(Clone, Debug)]
+pub enum Report {
+    PowerOff {
+        failure: bool,
+    },
+    Reboot,
+    /// A hart cannot go on, for this reason.
+    Fault(String),
+    /// The user typed the console's escape sequence.
+    Quit,
+    /// A hart was found to have stopped or started.
+    Hart {
+        hart: usize,
+        stopped: bool,
+    },
+    /// An occurrence of an event that somebody waits for is over.
+    Ended(Ticket, Outcome),
+}
+
+impl Report {
+    /// Whether the hart that sent it has halted, and the guest's boot is over.
+    pub fn halts(&self) -> bool {
+        matches!(self, Self::PowerOff { .. } | Self::Reboot | Self::Fault(_))
+    }
+}
+
+/// A queue whose descriptor signals when it stops being empty.
+#[derive(Debug)]
+pub struct Reports {
+    queue: Mutex<VecDeque<Report>>,
+    ready: EventFd,
+    /// There is a control socket, on which somebody may be listening.
+    watched: bool,
+}
+
+impl Reports {
+    pub fn new(watched: bool) -> io::Result<Self> {
+        Ok(Self {
+            queue: Mutex::default(),
+            ready: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
+            watched,
+        })
+    }
+
+    pub fn send(&self, report: Report) {
+        let mut queue = lock(&self.queue);
+        queue.push_back(report);
+        let first = queue.len() == 1;
+        drop(queue);
+        if first {
+            // This fails only if the count would overflow, and then it is readable anyway.
+            let _ = self.ready.write(1);
+        }
+    }
+
+    /// For news that only the control socket passes on.
+    pub fn send_if_watched(&self, report: Report) {
+        if self.watched {
+            self.send(report);
+        }
+    }
+
+    /// How many reports are waiting.
+    pub fn waiting(&self) -> usize {
+        lock(&self.queue).len()
+    }
+
+    pub fn next(&self) -> Option<Report> {
+        lock(&self.queue).pop_front()
+    }
+
+    pub fn discard_halts(&self) {
+        lock(&self.queue).retain(|report| !report.halts());
+    }
+}
+
+impl AsRawFd for Reports {
+    fn as_raw_fd(&self) -> RawFd {
+        self.ready.as_raw_fd()
+    }
+}

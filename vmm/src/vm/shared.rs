@@ -1,0 +1,132 @@
+//! What the harts and the main thread share, and how the SSE model reaches them.
+
+use std::ops::DerefMut;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use vsbi::sse::{Host, Notice, Sse};
+
+use super::hart::{Link, RollCall};
+use super::ram::Ram;
+use super::reports::{Report, Reports};
+use super::trace::Trace;
+use crate::devices::Devices;
+use crate::doorbell::Reason;
+use crate::output::Output;
+use crate::sync::lock;
+
+pub struct Shared {
+    pub sse: Sse<Harts>,
+    pub ram: Ram,
+    pub devices: Devices,
+    pub offers_sse: bool,
+    pub offers_pmu: bool,
+}
+
+impl Shared {
+    pub fn links(&self) -> &[Link] {
+        &self.sse.host().links
+    }
+
+    pub fn link(&self, hart: usize) -> &Link {
+        &self.links()[hart]
+    }
+
+    pub fn roll_call(&self) -> &RollCall {
+        &self.sse.host().roll_call
+    }
+
+    pub fn reports(&self) -> &Arc<Reports> {
+        &self.sse.host().reports
+    }
+
+    pub fn trace(&self) -> Option<&Trace> {
+        self.sse.host().trace.as_ref()
+    }
+
+    /// Where the guest can cause bytes to be written, by name.
+    pub fn outputs(&self) -> impl Iterator<Item = (&'static str, &Output)> {
+        let trace = self.trace().map(|trace| ("trace", &trace.output));
+        [("console", self.devices.console())]
+            .into_iter()
+            .chain(trace)
+    }
+
+    /// Whether harts must wait for a slow reader, so that no byte is lost.
+    pub fn output_is_full(&self) -> bool {
+        self.devices.console().is_full() || self.trace().is_some_and(|trace| trace.output.is_full())
+    }
+
+    /// Has the end of every occurrence reported while the guard lives. Take it before raising.
+    pub fn watch_endings(self: &Arc<Self>) -> Watch {
+        self.sse.host().watchers.fetch_add(1, Ordering::SeqCst);
+        Watch(self.clone())
+    }
+}
+
+pub struct Watch(Arc<Shared>);
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.0.sse.host().watchers.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// The SSE model's view of the VM.
+pub struct Harts {
+    links: Box<[Link]>,
+    roll_call: RollCall,
+    reports: Arc<Reports>,
+    trace: Option<Trace>,
+    watchers: AtomicUsize,
+}
+
+impl Harts {
+    pub fn new(count: usize, reports: Arc<Reports>, trace: Option<Trace>) -> Self {
+        let links = (0..count).map(|_| Link::default()).collect();
+        Self {
+            links,
+            roll_call: RollCall::new(count),
+            reports,
+            trace,
+            watchers: AtomicUsize::new(0),
+        }
+    }
+}
+
+impl Host for Harts {
+    type Lock<T> = Lock<T>;
+
+    fn kick(&self, hart: usize) {
+        self.links[hart].ring(Reason::Event);
+    }
+
+    #[inline]
+    fn observe(&self, notice: Notice) {
+        if let Some(trace) = &self.trace {
+            trace.notice(notice);
+        }
+        if let Notice::Ended { ticket, outcome } = notice
+            && self.watchers.load(Ordering::SeqCst) > 0
+        {
+            self.reports.send(Report::Ended(ticket, outcome));
+        }
+    }
+
+    fn refresh(&self, caller: usize, other: usize) {
+        self.roll_call
+            .ask(caller, other, || self.links[other].ring(Reason::RollCall));
+    }
+}
+
+pub struct Lock<T>(Mutex<T>);
+
+impl<T> vsbi::sse::Lock<T> for Lock<T> {
+    fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    fn lock(&self) -> impl DerefMut<Target = T> {
+        lock(&self.0)
+    }
+}
