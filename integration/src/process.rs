@@ -223,6 +223,15 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// The number on the line `NAME NUMBER` of its standard output.
+    #[track_caller]
+    pub fn figure(&self, name: &str) -> f64 {
+        let mut lines = self.stdout.lines();
+        let figure =
+            lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
+        figure.unwrap_or_else(|| panic!("no figure for {name} in:\n{}", self.stdout))
+    }
+
     /// Asserts that it succeeded.
     #[track_caller]
     pub fn success(self) -> Self {

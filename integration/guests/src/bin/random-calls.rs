@@ -110,6 +110,7 @@ fn handler(frame: &mut Frame) {
     while step(true) {}
     println!("{hart}: leave {event}");
     sse::write(event, Attribute::InterruptedA6, [a6, a7]).unwrap();
+    csr!(csrc sstatus, csr::SSTATUS_SIE);
     csr!(csrw sie, awaited);
 }
 
