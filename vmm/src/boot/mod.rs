@@ -6,6 +6,8 @@
 mod fdt;
 mod image;
 mod source;
+#[cfg(test)]
+mod tests;
 mod unpack;
 
 use std::io;

@@ -11,7 +11,8 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, ReadVo
 use super::{Error, Problem};
 
 /// The most that we hold in memory of a decompressed kernel, or of a file that is a pipe.
-pub const LIMIT: u64 = 512 << 20;
+/// Unit tests, which run unoptimised, get there sooner.
+pub const LIMIT: u64 = if cfg!(test) { 4 << 20 } else { 512 << 20 };
 
 pub struct Source {
     name: String,

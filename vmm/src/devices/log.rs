@@ -1,0 +1,41 @@
+//! Reports of faults that a guest can cause as often as it likes.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+
+use crate::sync::poll;
+
+/// So many faults are logged one by one. After them, only each power of two is.
+const IN_FULL: u64 = 8;
+
+/// One device's faults. No guest can make it write more than about fifty lines.
+pub struct FaultLog {
+    name: String,
+    count: u64,
+}
+
+impl FaultLog {
+    pub fn new(name: String) -> Self {
+        Self { name, count: 0 }
+    }
+
+    #[cold]
+    pub fn report(&mut self, fault: impl Display) {
+        self.count += 1;
+        let Self { name, count } = self;
+        let line = match *count {
+            ..IN_FULL => format!("hartbreak: {name}: {fault}\n"),
+            _ if count.is_power_of_two() => {
+                format!(
+                    "hartbreak: {name}: {fault} (fault {count}; the next report is at twice that)\n"
+                )
+            }
+            _ => return,
+        };
+        // The device's lock is held, so a stalled reader must not be waited for.
+        if poll(io::stderr().as_fd(), libc::POLLOUT, 0) {
+            let _ = io::stderr().write_all(line.as_bytes());
+        }
+    }
+}

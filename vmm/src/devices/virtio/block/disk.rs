@@ -1,0 +1,208 @@
+//! The host's end of a block device: a raw image or a block device, opened and locked.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use crate::devices::virtio::buffers::Buffers;
+
+/// Formats that a guest would take for a raw disk and ruin: an offset, a magic, and the name
+/// that `qemu-img` knows.
+const FORMATS: [(usize, &[u8], &str); 5] = [
+    (0, b"QFI\xfb", "qcow2"),
+    (0, b"KDMV", "vmdk"),
+    (0, b"vhdxfile", "vhdx"),
+    (0, b"conectix", "vpc"),
+    (0x40, b"\x7f\x10\xda\xbe", "vdi"),
+];
+
+/// The value of `--disk`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DiskOption {
+    /// The image or device.
+    pub path: PathBuf,
+    /// Whether the guest may not write to it.
+    pub read_only: bool,
+}
+
+impl FromStr for DiskOption {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        // A path may hold commas too, so only a known word counts as a mode.
+        let (path, mode) = text.rsplit_once(',').unwrap_or((text, ""));
+        let (path, read_only) = match mode.trim().to_ascii_lowercase().as_str() {
+            "ro" | "readonly" | "readonly=on" => (path, true),
+            "rw" => (path, false),
+            _ => (text, false),
+        };
+        Ok(Self {
+            path: path.into(),
+            read_only,
+        })
+    }
+}
+
+/// Why a disk cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it all")]
+pub enum DiskError {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("no such file; the form is FILE or FILE,ro")]
+    Missing,
+    #[error("{0}; add ,ro to attach it read-only")]
+    NotWritable(io::Error),
+    #[error("it is neither a file nor a block device")]
+    Kind,
+    #[error("it is empty; give it a size with truncate -s")]
+    Empty,
+    #[error("it is in use; stop what has it open or mounted, or let every user attach it with ,ro")]
+    InUse,
+    #[error(
+        "it is a {format} image, and only raw ones are supported; convert it with: qemu-img convert -f {format} -O raw {} disk.raw",
+        shell_word(.path)
+    )]
+    Format { format: &'static str, path: PathBuf },
+}
+
+/// Quotes a path, so that the command in a message is safe to paste.
+fn shell_word(path: &std::path::Path) -> String {
+    let text = path.to_string_lossy().replace(char::is_control, "?");
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+pub struct Disk {
+    file: File,
+    pub len: u64,
+    pub read_only: bool,
+    /// On tmpfs, where no access waits for a device.
+    in_memory: bool,
+}
+
+impl Disk {
+    pub fn open(DiskOption { path, read_only }: &DiskOption) -> Result<Self, DiskError> {
+        // O_NONBLOCK keeps a FIFO from hanging the open. O_EXCL refuses a mounted block device.
+        let flags = libc::O_NONBLOCK | if *read_only { 0 } else { libc::O_EXCL };
+        let opened = File::options()
+            .read(true)
+            .write(!read_only)
+            .custom_flags(flags)
+            .open(path);
+        let mut file = opened.map_err(|error| match error.kind() {
+            ErrorKind::NotFound => DiskError::Missing,
+            ErrorKind::ResourceBusy => DiskError::InUse,
+            ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem if !read_only => {
+                DiskError::NotWritable(error)
+            }
+            _ => error.into(),
+        })?;
+        let kind = file.metadata()?.file_type();
+        if !kind.is_file() && !kind.is_block_device() {
+            return Err(DiskError::Kind);
+        }
+        lock(&file, *read_only)?;
+        let len = file.seek(SeekFrom::End(0))?;
+        let mut head = [0; 128];
+        if file.read_at(&mut head, 0)? == 0 {
+            return Err(DiskError::Empty);
+        }
+        if let Some(&(.., format)) = FORMATS
+            .iter()
+            .find(|(at, magic, _)| head[*at..].starts_with(magic))
+        {
+            return Err(DiskError::Format {
+                format,
+                path: path.clone(),
+            });
+        }
+        // SAFETY: all zeros is a valid `statfs`, and the only pointer is to that.
+        let in_memory = unsafe {
+            // Updating the access time could wait for a journal. Only the owner may turn it off.
+            libc::fcntl(file.as_raw_fd(), libc::F_SETFL, 0);
+            libc::fcntl(file.as_raw_fd(), libc::F_SETFL, libc::O_NOATIME);
+            // A write past RLIMIT_FSIZE must fail, and not end the process.
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            let mut system: libc::statfs = std::mem::zeroed();
+            libc::fstatfs(file.as_raw_fd(), &raw mut system);
+            kind.is_file() && system.f_type == libc::TMPFS_MAGIC
+        };
+        Ok(Self {
+            file,
+            len,
+            read_only: *read_only,
+            in_memory,
+        })
+    }
+
+    /// Moves up to `limit` bytes between the guest and the host's page cache, or fails where
+    /// that would mean waiting for a device.
+    pub fn transfer_now(
+        &self,
+        write: bool,
+        offset: u64,
+        buffers: &mut Buffers,
+        limit: usize,
+    ) -> io::Result<usize> {
+        let call = if write {
+            libc::SYS_pwritev2
+        } else {
+            libc::SYS_preadv2
+        };
+        let flags = if self.in_memory { 0 } else { libc::RWF_NOWAIT };
+        buffers.transfer(limit, |spans, count| {
+            // SAFETY: `transfer` lends an array of `count` spans, all valid for either direction.
+            let result = unsafe {
+                libc::syscall(call, self.file.as_raw_fd(), spans, count, offset, 0, flags)
+            };
+            result.try_into().unwrap_or(-1)
+        })
+    }
+
+    /// Reads, however long it takes. What a last, partial sector lacks reads as zeros.
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let stored = usize::try_from(self.len.saturating_sub(offset)).unwrap_or(usize::MAX);
+        let (bytes, padding) = bytes.split_at_mut(stored.min(bytes.len()));
+        padding.fill(0);
+        self.file.read_exact_at(bytes, offset)?;
+        // The guest may have written there since.
+        if !padding.is_empty() {
+            self.file.read_at(padding, offset + bytes.len() as u64)?;
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, offset)
+    }
+
+    pub fn flush(&self) -> io::Result<()> {
+        self.file.sync_data()
+    }
+}
+
+/// Takes an open file description lock, the kind that QEMU's image locking also sees.
+fn lock(file: &File, shared: bool) -> Result<(), DiskError> {
+    let kind = if shared { libc::F_RDLCK } else { libc::F_WRLCK };
+    let l_type = kind.try_into().unwrap_or_default();
+    let whole = libc::flock {
+        l_type,
+        l_whence: 0,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    };
+    // SAFETY: the pointer is to a live `flock`.
+    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const whole) } == 0 {
+        return Ok(());
+    }
+    let error = io::Error::last_os_error();
+    Err(match error.kind() {
+        ErrorKind::WouldBlock | ErrorKind::PermissionDenied => DiskError::InUse,
+        _ => error.into(),
+    })
+}

@@ -1,0 +1,261 @@
+//! The block device (virtio 1.2, section 5.2).
+//!
+//! What the host's page cache can serve is done at once, by the vCPU that asked, straight to or
+//! from guest memory. That saves two thread switches. All else goes to the [`Worker`].
+
+mod disk;
+mod worker;
+
+use std::io::{self, ErrorKind};
+use std::sync::{Arc, Mutex};
+
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_ID_BYTES,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH,
+    VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use vm_memory::GuestMemoryMmap;
+
+use self::disk::Disk;
+pub use self::disk::{DiskError, DiskOption};
+use self::worker::{Job, Worker};
+use super::ring::{self, Ring};
+use super::{Device, Fault, Mmio, Model, mask};
+use crate::devices::irq::Line;
+use crate::devices::log::FaultLog;
+
+const SECTOR: u64 = 512;
+/// The bytes moved in one turn with the device locked: some tens of microseconds' worth.
+const TURN: usize = 256 << 10;
+/// What a request costs of a turn, apart from its data.
+const OVERHEAD: usize = 2 << 10;
+
+pub struct Block {
+    disk: Arc<Disk>,
+    index: usize,
+    worker: Worker,
+    /// The oldest request, if it has been started.
+    request: Option<Request>,
+    /// A driver that cannot ask for a flush is owed one with each write.
+    write_through: bool,
+    /// Whether the file system supports reads, and writes, that refuse to wait.
+    can_hurry: [bool; 2],
+}
+
+/// What remains of a request. Its buffers are in the ring.
+struct Request {
+    write: bool,
+    offset: u64,
+    left: usize,
+    flush: bool,
+    status: u32,
+    /// The size of all its writable buffers.
+    reply_len: usize,
+}
+
+impl Block {
+    pub fn attach(
+        option: &DiskOption,
+        index: usize,
+        memory: &GuestMemoryMmap,
+        line: Line,
+    ) -> Result<Arc<Mutex<Mmio<Self>>>, DiskError> {
+        let disk = Arc::new(Disk::open(option)?);
+        // capacity, size_max and seg_max. The header and the status take a descriptor each.
+        let segments = u32::from(ring::SIZE - 2).to_le_bytes();
+        let config = [
+            &disk.len.div_ceil(SECTOR).to_le_bytes()[..],
+            &[0; 4],
+            &segments,
+        ]
+        .concat();
+        let features = mask(&[VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_SEG_MAX])
+            | u64::from(disk.read_only) << VIRTIO_BLK_F_RO;
+        let model = Model {
+            id: VIRTIO_ID_BLOCK,
+            features,
+            queues: 1,
+            config,
+        };
+        Ok(Arc::new_cyclic(|this| {
+            let worker = Worker::new(this.clone(), disk.clone());
+            let block = Self {
+                disk,
+                index,
+                worker,
+                request: None,
+                write_through: true,
+                can_hurry: [true; 2],
+            };
+            Mutex::new(Mmio::new(
+                format!("the disk {:?}", option.path),
+                model,
+                block,
+                memory,
+                line,
+            ))
+        }))
+    }
+
+    fn parse(&self, ring: &mut Ring) -> Result<Request, Fault> {
+        let mut header = [0; 16];
+        let reply_len = ring.writable.len();
+        if ring.readable.read(&mut header) < header.len() || reply_len == 0 {
+            return Err(Fault::Protocol(
+                "a request lacks its header or its status byte",
+            ));
+        }
+        let kind = u32::from_le_bytes(header.as_chunks().0[0]);
+        let offset = u64::from_le_bytes(header.as_chunks().0[1]).saturating_mul(SECTOR);
+        let write = kind == VIRTIO_BLK_T_OUT;
+        let mut request = Request {
+            write,
+            offset,
+            left: 0,
+            flush: false,
+            status: VIRTIO_BLK_S_OK,
+            reply_len,
+        };
+        match kind {
+            VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => {
+                let len = if write {
+                    ring.readable.len()
+                } else {
+                    reply_len - 1
+                };
+                let inside =
+                    offset.saturating_add(len as u64) <= self.disk.len.next_multiple_of(SECTOR);
+                if inside && (len as u64).is_multiple_of(SECTOR) && !(write && self.disk.read_only)
+                {
+                    (request.left, request.flush) = (len, write && self.write_through);
+                } else {
+                    request.status = VIRTIO_BLK_S_IOERR;
+                }
+            }
+            VIRTIO_BLK_T_FLUSH => request.flush = !self.disk.read_only,
+            VIRTIO_BLK_T_GET_ID => {
+                let width = VIRTIO_BLK_ID_BYTES as usize;
+                let id = format!("{:\0<width$}", format!("disk{}", self.index));
+                ring.writable
+                    .write(&id.as_bytes()[..width.min(reply_len - 1)]);
+            }
+            _ => request.status = VIRTIO_BLK_S_UNSUPP,
+        }
+        Ok(request)
+    }
+
+    /// Takes a request as far as it goes without waiting, and returns what it must wait for.
+    fn advance(&mut self, request: &mut Request, ring: &mut Ring, turn: &mut usize) -> Option<Job> {
+        let buffers = if request.write {
+            &mut ring.readable
+        } else {
+            &mut ring.writable
+        };
+        let can_hurry = &mut self.can_hurry[usize::from(request.write)];
+        while request.left > 0 && *can_hurry && *turn > 0 {
+            match self.disk.transfer_now(
+                request.write,
+                request.offset,
+                buffers,
+                request.left.min(TURN),
+            ) {
+                Ok(0) => break,
+                Ok(count) => {
+                    request.moved(count);
+                    *turn = turn.saturating_sub(count);
+                }
+                // A true error will come again on the slow path, which reports it.
+                Err(error) => {
+                    *can_hurry = !matches!(
+                        error.kind(),
+                        ErrorKind::Unsupported | ErrorKind::InvalidInput
+                    );
+                    break;
+                }
+            }
+        }
+        if *turn == 0 && *can_hurry && request.left > 0 {
+            Some(Job::Yield)
+        } else if request.left == 0 {
+            request.flush.then_some(Job::Flush)
+        } else if request.write {
+            buffers.read(self.worker.reserve(request.left.min(TURN)));
+            Some(Job::Write(request.offset))
+        } else {
+            self.worker.reserve(request.left.min(TURN));
+            Some(Job::Read(request.offset))
+        }
+    }
+
+    /// Applies what the worker has done to the request that was waiting for it.
+    fn collect(&mut self, ring: &mut Ring, log: &mut FaultLog) {
+        let (Some((job, result)), Some(request)) = (self.worker.collect(), &mut self.request)
+        else {
+            return;
+        };
+        match (job, result) {
+            (_, Err(error)) => request.fail(&error, log),
+            (Job::Read(_), Ok(())) => request.moved(ring.writable.write(self.worker.data())),
+            (Job::Write(_), Ok(())) => request.moved(self.worker.data().len()),
+            (Job::Flush, Ok(())) => request.flush = false,
+            (Job::Yield, Ok(())) => {}
+        }
+    }
+}
+
+impl Request {
+    fn moved(&mut self, count: usize) {
+        self.offset += count as u64;
+        self.left -= count;
+    }
+
+    fn fail(&mut self, error: &io::Error, log: &mut FaultLog) {
+        log.report(format_args!("the guest gets an I/O error: {error}"));
+        (self.status, self.left, self.flush) = (VIRTIO_BLK_S_IOERR, 0, false);
+    }
+}
+
+impl Device for Block {
+    fn activate(&mut self, features: u64, _: &mut FaultLog) {
+        self.write_through = features & mask(&[VIRTIO_BLK_F_FLUSH]) == 0;
+    }
+
+    fn serve(&mut self, queue: usize, rings: &mut [Ring], log: &mut FaultLog) -> Result<(), Fault> {
+        if self.worker.is_busy() {
+            return Ok(());
+        }
+        let ring = &mut rings[queue];
+        self.collect(ring, log);
+        let mut turn = TURN;
+        loop {
+            let mut request = match self.request.take() {
+                Some(request) => request,
+                None if ring.peek()? => self.parse(ring)?,
+                None => return Ok(()),
+            };
+            let job = if turn == 0 {
+                Some(Job::Yield)
+            } else {
+                self.advance(&mut request, ring, &mut turn)
+            };
+            match job.map(|job| self.worker.start(job)) {
+                Some(Ok(())) => {
+                    self.request = Some(request);
+                    return Ok(());
+                }
+                Some(Err(error)) => request.fail(&error, log),
+                None => {}
+            }
+            ring.writable.skip(ring.writable.len() - 1);
+            ring.writable.write(&request.status.to_le_bytes()[..1]);
+            ring.complete(request.reply_len)?;
+            turn = turn.saturating_sub(OVERHEAD);
+        }
+    }
+
+    fn reset(&mut self) {
+        self.request = None;
+        self.worker.abandon();
+    }
+}

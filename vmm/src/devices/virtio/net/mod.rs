@@ -1,0 +1,233 @@
+//! The network device (virtio 1.2, section 5.1).
+//!
+//! A tap understands virtio's header, so checksum and segmentation offloads pass through as
+//! they are, in both directions.
+
+mod tap;
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+use virtio_bindings::virtio_net::{
+    VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_ECN, VIRTIO_NET_F_GUEST_TSO4,
+    VIRTIO_NET_F_GUEST_TSO6, VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6,
+    VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF, virtio_net_hdr_v1,
+};
+use virtio_queue::QueueT;
+use vm_memory::GuestMemoryMmap;
+use vmm_sys_util::eventfd::EventFd;
+
+pub use self::tap::{NetOption, TapError};
+use super::ring::Ring;
+use super::{Device, Fault, Mmio, Model, mask};
+use crate::devices::irq::Line;
+use crate::devices::log::FaultLog;
+
+/// The queue of frames for the guest.
+pub const RECEIVE: usize = 0;
+/// The queue of frames from the guest.
+pub const TRANSMIT: usize = 1;
+
+const HEADER: usize = size_of::<virtio_net_hdr_v1>();
+const NUM_BUFFERS: usize = std::mem::offset_of!(virtio_net_hdr_v1, num_buffers);
+/// The largest IPv6 packet, behind an Ethernet header and a VLAN tag.
+const LARGEST: usize = HEADER + 18 + 40 + 65_535;
+/// The frames moved each way in one turn, before the main loop looks at its other work.
+const TURN: usize = 64;
+
+const FEATURES: u64 = mask(&[
+    VIRTIO_NET_F_MAC,
+    VIRTIO_NET_F_MRG_RXBUF,
+    VIRTIO_NET_F_CSUM,
+    VIRTIO_NET_F_HOST_TSO4,
+    VIRTIO_NET_F_HOST_TSO6,
+    VIRTIO_NET_F_HOST_ECN,
+    VIRTIO_NET_F_GUEST_CSUM,
+    VIRTIO_NET_F_GUEST_TSO4,
+    VIRTIO_NET_F_GUEST_TSO6,
+    VIRTIO_NET_F_GUEST_ECN,
+]);
+
+pub struct Net {
+    tap: File,
+    /// Rung by the guest when it has frames to send, and by us to get another turn.
+    doorbell: Arc<EventFd>,
+    merges: bool,
+    /// The first `waiting` bytes are a frame for which the guest has no room yet.
+    frame: Box<[u8]>,
+    waiting: usize,
+}
+
+impl Net {
+    pub fn attach(
+        option: &NetOption,
+        memory: &GuestMemoryMmap,
+        line: Line,
+    ) -> Result<Mmio<Self>, TapError> {
+        Ok(Self::on(tap::open(&option.tap)?, option, memory, line)?)
+    }
+
+    /// Builds the device on any non-blocking descriptor that keeps frames apart.
+    pub fn on(
+        tap: File,
+        option: &NetOption,
+        memory: &GuestMemoryMmap,
+        line: Line,
+    ) -> io::Result<Mmio<Self>> {
+        let doorbell = Arc::new(EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?);
+        let frame = vec![0; LARGEST].into();
+        let net = Self {
+            tap,
+            doorbell,
+            merges: false,
+            frame,
+            waiting: 0,
+        };
+        let model = Model {
+            id: VIRTIO_ID_NET,
+            features: FEATURES,
+            queues: 2,
+            config: option.address().into(),
+        };
+        Ok(Mmio::new(
+            format!("the network on {:?}", option.tap),
+            model,
+            net,
+            memory,
+            line,
+        ))
+    }
+
+    /// Sends the guest's frames. Returns whether it got to the end of them.
+    fn transmit(&mut self, ring: &mut Ring, log: &mut FaultLog) -> Result<bool, Fault> {
+        for _ in 0..TURN {
+            if !ring.peek()? {
+                return Ok(true);
+            }
+            let sent = ring.readable.transfer(usize::MAX, |spans, count| {
+                // SAFETY: `transfer` lends an array of `count` valid spans.
+                unsafe { libc::writev(self.tap.as_raw_fd(), spans, count) }
+            });
+            match sent {
+                Err(error) if error.raw_os_error() == Some(libc::EIO) => {
+                    log.report("dropped a frame, because the tap is down; raise it with ip link set NAME up");
+                }
+                Err(error) => log.report(format_args!("dropped a frame from the guest: {error}")),
+                Ok(_) => {}
+            }
+            ring.complete(0)?;
+        }
+        Ok(false)
+    }
+
+    /// Delivers the tap's frames. Returns whether it got to the end of them, or of the guest's
+    /// buffers: then the guest will notify us of more.
+    fn receive(&mut self, ring: &mut Ring, log: &mut FaultLog) -> Result<bool, Fault> {
+        for _ in 0..TURN {
+            if self.waiting == 0 {
+                match self.tap.read(&mut self.frame) {
+                    Ok(len @ HEADER..) => self.waiting = len,
+                    Ok(_) => continue,
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(true),
+                    Err(error) => {
+                        log.report(format_args!("cannot read the tap: {error}"));
+                        return Ok(true);
+                    }
+                }
+            }
+            if !self.deliver(ring, log)? {
+                return Ok(true);
+            }
+            self.waiting = 0;
+        }
+        Ok(false)
+    }
+
+    /// Copies the waiting frame to the guest, unless it has to wait for more buffers.
+    fn deliver(&mut self, ring: &mut Ring, log: &mut FaultLog) -> Result<bool, Fault> {
+        self.frame[NUM_BUFFERS..HEADER].copy_from_slice(&1u16.to_le_bytes());
+        let mut rest = &self.frame[..self.waiting];
+        // The first buffer of a merged frame, whose header must be corrected at the end.
+        let mut first = None;
+        for count in 1..=if self.merges { ring.queue.size() } else { 1 } {
+            if !ring.peek()? {
+                ring.unstage();
+                return Ok(false);
+            }
+            if count == 1 {
+                if ring.writable.len() < HEADER {
+                    return Err(Fault::Protocol(
+                        "a receive buffer has no room for its header",
+                    ));
+                }
+                if ring.writable.len() < rest.len() {
+                    first = Some(ring.writable.clone());
+                }
+            }
+            let copied = ring.writable.write(rest);
+            rest = &rest[copied..];
+            ring.stage(copied)?;
+            if rest.is_empty() {
+                if let Some(mut first) = first {
+                    first.skip(NUM_BUFFERS);
+                    first.write(&count.to_le_bytes());
+                }
+                return ring.publish().map(|()| true);
+            }
+        }
+        ring.unstage();
+        log.report("dropped a frame that is larger than the guest's buffers");
+        Ok(true)
+    }
+}
+
+impl Mmio<Net> {
+    /// The tap, which is readable when [`RECEIVE`] needs serving, and the doorbell for
+    /// [`TRANSMIT`].
+    pub fn descriptors(&self) -> (RawFd, Arc<EventFd>) {
+        (self.device.tap.as_raw_fd(), self.device.doorbell.clone())
+    }
+}
+
+impl Device for Net {
+    fn activate(&mut self, features: u64, log: &mut FaultLog) {
+        let has = |bit: u32| features >> bit & 1 != 0;
+        let flag = |bit, flag| {
+            if has(bit) && has(VIRTIO_NET_F_GUEST_CSUM) {
+                flag
+            } else {
+                0
+            }
+        };
+        self.merges = has(VIRTIO_NET_F_MRG_RXBUF);
+        let segments = flag(VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4)
+            | flag(VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6);
+        let ecn = if segments == 0 {
+            0
+        } else {
+            flag(VIRTIO_NET_F_GUEST_ECN, libc::TUN_F_TSO_ECN)
+        };
+        let offloads = flag(VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM) | segments | ecn;
+        if let Err(error) = tap::set_offloads(&self.tap, offloads) {
+            log.report(format_args!("cannot set the tap's offloads: {error}"));
+        }
+    }
+
+    fn serve(&mut self, queue: usize, rings: &mut [Ring], log: &mut FaultLog) -> Result<(), Fault> {
+        let sent = queue != TRANSMIT || self.transmit(&mut rings[TRANSMIT], log)?;
+        // The host often answers within `writev`, and one interrupt then serves both ways.
+        let received = self.receive(&mut rings[RECEIVE], log)?;
+        if !(sent && received) {
+            // It fails only if the count is about to overflow, and then it has been rung.
+            let _ = self.doorbell.write(1);
+        }
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.waiting = 0;
+    }
+}
