@@ -12,7 +12,7 @@ SECTIONS {
     .names : {
         __names_start = .;
         BYTE(0)
-        . = __names_start + 32K;
+        . = __names_start + 44K;
         __names_end = .;
     }
 
