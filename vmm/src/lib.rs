@@ -10,7 +10,9 @@ pub mod layout;
 pub mod log;
 pub mod options;
 pub mod output;
+pub mod paging;
 pub mod qmp;
+pub mod symbols;
 pub mod sync;
 pub mod units;
 #[cfg_attr(not(target_arch = "riscv64"), path = "vm/foreign.rs")]

@@ -104,12 +104,7 @@ impl Image {
     }
 
     fn elf(source: &Source, head: &[u8]) -> Result<Self, Problem> {
-        source.require(0, size_of::<elf::FileHeader64<Le>>() as u64)?;
-        let header = elf::FileHeader64::<Le>::parse(head)
-            .map_err(|_| Problem::Foreign("a 32-bit or damaged ELF file"))?;
-        if !header.is_little_endian() || header.e_machine(Le) != elf::EM_RISCV {
-            return Err(Problem::Foreign("an ELF file for another architecture"));
-        }
+        let header = elf_header(source, head)?;
         let table_len = usize::from(header.e_phnum(Le)) * size_of::<elf::ProgramHeader64<Le>>();
         let table = source.read(header.e_phoff(Le), table_len as u64)?;
         let table: &[elf::ProgramHeader64<Le>] = object::pod::slice_from_all_bytes(&table)
@@ -170,6 +165,20 @@ impl Image {
             end: if movable { megapage_end(end) } else { end },
         })
     }
+}
+
+/// The header of an ELF file for 64-bit RISC-V.
+pub fn elf_header<'a>(
+    source: &Source,
+    head: &'a [u8],
+) -> Result<&'a elf::FileHeader64<Le>, Problem> {
+    source.require(0, size_of::<elf::FileHeader64<Le>>() as u64)?;
+    let header = elf::FileHeader64::<Le>::parse(head)
+        .map_err(|_| Problem::Foreign("a 32-bit or damaged ELF file"))?;
+    if !header.is_little_endian() || header.e_machine(Le) != elf::EM_RISCV {
+        return Err(Problem::Foreign("an ELF file for another architecture"));
+    }
+    Ok(header)
 }
 
 fn damaged(reason: impl ToString) -> Problem {

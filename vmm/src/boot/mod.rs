@@ -17,7 +17,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap};
 
 use self::image::Image;
-use self::source::Source;
+pub(crate) use self::image::elf_header;
+pub(crate) use self::source::Source;
 use self::unpack::Packing;
 use crate::devices::Devices;
 use crate::layout::{PAGE_SIZE, RAM_BASE};
@@ -135,7 +136,18 @@ pub struct Loaded {
     pub dtb: Vec<u8>,
 }
 
+/// Opens a file to read it, decompressed if it is compressed.
+pub(crate) fn open_unpacked(role: &str, path: &Path) -> Result<Source, Error> {
+    let source = Source::open(role, path)?;
+    Ok(source.blame(|| unpack::unpack(&source))?.unwrap_or(source))
+}
+
 impl Kernel {
+    /// The file that it is loaded from, if there is one.
+    pub fn file(&self) -> Option<&std::fs::File> {
+        self.source.file()
+    }
+
     /// Opens a kernel, and checks it as far as that takes no decompression.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let source = Source::open("the kernel", path)?;

@@ -51,7 +51,8 @@ impl Source {
         let open = || {
             let file = File::open(path)?;
             let metadata = file.metadata()?;
-            if metadata.is_file() {
+            // A file in /proc says that it is empty.
+            if metadata.is_file() && metadata.len() > 0 {
                 return Ok(Content::File {
                     file,
                     len: metadata.len(),
@@ -85,6 +86,13 @@ impl Source {
             name: self.name.clone(),
             problem,
         })
+    }
+
+    pub fn file(&self) -> Option<&File> {
+        match &self.content {
+            Content::File { file, .. } => Some(file),
+            Content::Bytes(_) => None,
+        }
     }
 
     pub fn len(&self) -> u64 {

@@ -29,7 +29,7 @@ pub struct Machine<'a> {
     pub shared: Arc<Shared>,
     pub instance: Arc<Current>,
     kvm: Kvm,
-    boot: Boot,
+    pub boot: Boot,
     threads: Vec<JoinHandle<()>>,
     /// The guest's time at the pause, while the VM is paused.
     paused_at: Option<u64>,

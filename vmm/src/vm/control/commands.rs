@@ -38,6 +38,7 @@ const COMMANDS: &[(&str, Handler)] = &[
         "query-sse",
         Handler::Query(|control| now(queries::sse(control))),
     ),
+    ("query-kernel", Handler::Query(super::kernel::query)),
     ("stop", Handler::Action(|control| control.stop())),
     ("cont", Handler::Action(|control| control.cont())),
     (

@@ -3,6 +3,7 @@
 mod commands;
 mod inject;
 mod jobs;
+mod kernel;
 mod lifecycle;
 mod queries;
 mod signals;

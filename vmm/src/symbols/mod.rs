@@ -1,0 +1,309 @@
+//! A guest's symbols: from a name to its addresses, and back.
+//!
+//! Names come from a file that we do not trust. They are made printable as they are read.
+
+mod elf;
+mod map;
+mod options;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub use options::{KernelInfo, KernelSymbols, SymbolOptions};
+
+use crate::boot::{self, Source};
+use crate::layout::{KERNEL_BASE, PAGE_SIZE};
+use crate::{log, units};
+
+/// The most that a symbol of no stated size covers. A wider gap is a hole in the address space.
+const MAX_GUESSED_SIZE: u64 = 256 << 10;
+/// A longer name is cut short. Linux allows 512 bytes.
+const MAX_NAME: usize = 1024;
+/// Ten times those of a kernel with every module loaded.
+const MAX_SYMBOLS: usize = 4_000_000;
+/// What `stvec` points at in Linux, the built-in guest, kvm-unit-tests and xv6.
+const TRAP_ENTRIES: [&str; 4] = [
+    "handle_exception",
+    "trap_entry",
+    "exception_vectors",
+    "kernelvec",
+];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Open(#[from] boot::Error),
+    #[error("cannot take symbols from {0}: {1}")]
+    File(String, Problem),
+    #[error(transparent)]
+    Socket(#[from] crate::qmp::ClientError),
+    #[error(
+        "the running kernel has no symbols ({0}); give --symbols with its ELF, its System.map or a saved /proc/kallsyms"
+    )]
+    NoneInKernel(String),
+    #[error("there is no symbol {0:?}{1}")]
+    Unknown(String, String),
+    #[error("{0:?} names several symbols; give a longer name or an address: {1}")]
+    Ambiguous(String, String),
+    #[error("bad offset in {0:?}: {1}")]
+    Offset(String, String),
+}
+
+/// What is wrong with a symbol file.
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error(transparent)]
+    Unreadable(#[from] boot::Problem),
+    #[error(
+        "it is Debian's stub System.map, which lists no symbols; save /proc/kallsyms in the guest as root, or take the real one from the linux-image-*-dbg package"
+    )]
+    DebianStub,
+    #[error(
+        "every address in it is zero, as /proc/kallsyms shows them to other users; save it as root, with kernel.kptr_restrict below 2"
+    )]
+    Hidden,
+    #[error(
+        "it lists no symbols; give an ELF that is not stripped, a System.map or a saved /proc/kallsyms"
+    )]
+    Empty,
+    #[error(
+        "it is neither an ELF file nor a list of symbols; for a Linux Image, give its vmlinux, its System.map or a saved /proc/kallsyms"
+    )]
+    Binary,
+    #[error("it is UTF-16; save it as UTF-8")]
+    Utf16,
+    #[error("line {0} is not `ADDRESS TYPE NAME`, as those of System.map and /proc/kallsyms are")]
+    Line(usize),
+    #[error("it lists more than {MAX_SYMBOLS} symbols, which no kernel has")]
+    TooMany,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Symbol {
+    pub name: String,
+    pub start: u64,
+    /// A file may leave this 0. In a [`Symbols`], such a symbol reaches to the next.
+    pub size: u64,
+    /// It belongs to a loadable module, which does not move along with the kernel.
+    #[serde(skip)]
+    in_module: bool,
+}
+
+impl Symbol {
+    fn new(name: &str, start: u64, size: u64) -> Option<Self> {
+        // The assembler's local labels, and the psABI's marks for code and data.
+        if name.is_empty() || name.starts_with('$') || name.starts_with(".L") {
+            return None;
+        }
+        let name = &name[..name.floor_char_boundary(MAX_NAME)];
+        let name = match rustc_demangle::try_demangle(name) {
+            Ok(demangled) => format!("{demangled:#}"),
+            Err(_) => name.into(),
+        };
+        Some(Self {
+            name: log::printable(&name[..name.floor_char_boundary(MAX_NAME)]),
+            start,
+            size,
+            in_module: false,
+        })
+    }
+
+    pub fn range(&self) -> Range<u64> {
+        self.start..self.start.saturating_add(self.size)
+    }
+}
+
+/// An address, shown as `name+0x12` if it has a symbol.
+#[derive(Clone, Copy, Debug)]
+pub struct Place<'a>(u64, Option<&'a Symbol>);
+
+impl fmt::Display for Place<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&match *self {
+            Self(address, Some(symbol)) => format!("{}+{:#x}", symbol.name, address - symbol.start),
+            Self(address, None) => format!("{address:#x}"),
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Symbols {
+    all: Vec<Symbol>,
+    /// The indices of those that name addresses, in their order: no aliases, and no labels within a function.
+    naming: Vec<usize>,
+}
+
+impl Symbols {
+    /// Reads an ELF file, a System.map or a saved /proc/kallsyms, compressed or not.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let source = boot::open_unpacked("the symbol file", path)?;
+        Self::read(&source).map_err(|problem| Error::File(format!("{path:?}"), problem))
+    }
+
+    /// The same from a file's bytes.
+    pub fn parse(bytes: impl Into<std::borrow::Cow<'static, [u8]>>) -> Result<Self, Problem> {
+        Self::read(&Source::from_bytes(String::new(), bytes.into()))
+    }
+
+    fn read(source: &Source) -> Result<Self, Problem> {
+        let head = source.head()?;
+        let symbols = if head.starts_with(&object::elf::ELFMAG) {
+            elf::read(source)?
+        } else {
+            map::check_head(&head)?;
+            map::read(&source.read(0, source.len())?)?
+        };
+        if symbols.is_empty() {
+            return Err(Problem::Empty);
+        }
+        Ok(Self::new(symbols))
+    }
+
+    fn new(mut all: Vec<Symbol>) -> Self {
+        // Of several names for one address, a function's beats a linker script's `__x_start`.
+        let rank = |symbol: &Symbol| {
+            let bound = ["_start", "_begin", "_end", "text"]
+                .iter()
+                .any(|end| symbol.name.ends_with(end));
+            (symbol.size == 0, symbol.name.starts_with('_') && bound)
+        };
+        all.sort_by(|a, b| a.start.cmp(&b.start).then_with(|| rank(a).cmp(&rank(b))));
+        let (mut naming, mut covered, mut index) = (Vec::new(), 0, 0);
+        while let Some(start) = all.get(index).map(|symbol| symbol.start) {
+            let aliases = all[index..]
+                .iter()
+                .take_while(|symbol| symbol.start == start);
+            let next = index + aliases.count();
+            let gap = all.get(next).map_or(PAGE_SIZE, |next| next.start - start);
+            if start >= covered || all[index].size > 0 {
+                naming.push(index);
+            }
+            for symbol in all[index..next]
+                .iter_mut()
+                .filter(|symbol| symbol.size == 0)
+            {
+                symbol.size = gap.min(MAX_GUESSED_SIZE);
+            }
+            (covered, index) = (covered.max(all[index].range().end), next);
+        }
+        Self { all, naming }
+    }
+
+    /// Every symbol whose place is known.
+    pub fn iter(&self) -> impl Iterator<Item = &Symbol> {
+        self.all.iter().filter(|symbol| symbol.size > 0)
+    }
+
+    /// The symbol that covers an address.
+    pub fn at(&self, address: u64) -> Option<&Symbol> {
+        let after = self
+            .naming
+            .partition_point(|&index| self.all[index].start <= address);
+        let symbol = &self.all[self.naming[after.checked_sub(1)?]];
+        symbol.range().contains(&address).then_some(symbol)
+    }
+
+    pub fn place(&self, address: u64) -> Place<'_> {
+        Place(address, self.at(address))
+    }
+
+    /// The one symbol with this name, or else with a Rust path that ends in it.
+    pub fn find(&self, name: &str) -> Result<&Symbol, Error> {
+        let name = name.trim();
+        let (tail, lower) = (format!("::{name}"), name.to_lowercase());
+        let those =
+            |test: &dyn Fn(&str) -> bool| Vec::from_iter(self.iter().filter(|s| test(&s.name)));
+        let list = |symbols: &[&Symbol]| {
+            let first = symbols.iter().take(8);
+            Vec::from_iter(first.map(|s| format!("{} ({:#x})", s.name, s.start))).join(", ")
+        };
+        let mut found = those(&|other| other == name);
+        if found.is_empty() {
+            found = those(&|other| other.ends_with(&tail));
+        }
+        found.dedup_by_key(|symbol| symbol.start);
+        match found[..] {
+            [symbol] => Ok(symbol),
+            [] => {
+                let hint = match &those(&|other| other.to_lowercase().contains(&lower))[..] {
+                    [] => "; check the spelling, and that the function is not inlined".into(),
+                    alike => format!("; some that are like it: {}", list(alike)),
+                };
+                Err(Error::Unknown(name.into(), hint))
+            }
+            _ => Err(Error::Ambiguous(name.into(), list(&found))),
+        }
+    }
+
+    /// The address that `ADDRESS`, `SYMBOL` or `SYMBOL+OFFSET` stands for. Linux's `/SIZE` may follow.
+    pub fn resolve(&self, text: &str) -> Result<u64, Error> {
+        if let Some(address) = Self::address(text) {
+            return Ok(address);
+        }
+        let (name, offset) = text
+            .rsplit_once('+')
+            .filter(|(_, offset)| !offset.contains('>'))
+            .unwrap_or((text, "0"));
+        let bad = |problem| Error::Offset(text.into(), problem);
+        let offset = offset.split_once('/').map_or(offset, |(offset, _)| offset);
+        let offset = units::parse_number(offset).map_err(bad)?;
+        let address = self.find(name)?.start.checked_add(offset);
+        address.ok_or_else(|| bad("it is too large".into()))
+    }
+
+    /// The address, if `text` is one and so needs no symbols: a number, or 16 bare hexadecimal
+    /// digits as Linux prints them.
+    pub fn address(text: &str) -> Option<u64> {
+        let bare = u64::from_str_radix(text.trim(), 16).ok();
+        bare.filter(|_| text.trim().len() == 16)
+            .or_else(|| units::parse_number(text).ok())
+    }
+
+    /// Moves the symbols to where the kernel runs, given its harts' `stvec`. Returns false if they
+    /// seem to be of another kernel, and then leaves them as they are.
+    pub fn relocate(&mut self, trap_vectors: &[u64]) -> bool {
+        let vectors = Vec::from_iter(
+            trap_vectors
+                .iter()
+                .map(|stvec| stvec & !3)
+                .filter(|&base| base != 0),
+        );
+        let entries = Vec::from_iter(self.iter().filter(|s| TRAP_ENTRIES.contains(&&*s.name)));
+        // A kernel moves by whole pages. One with no trap entry that we know is where it was
+        // linked, or else was linked at 0 and is where we put such kernels.
+        let by_entry = vectors
+            .iter()
+            .flat_map(|vector| entries.iter().map(|entry| vector.wrapping_sub(entry.start)))
+            .filter(|shift| shift % PAGE_SIZE == 0);
+        let fits = |shift: &u64| {
+            let mut linked = vectors.iter().map(|vector| vector.wrapping_sub(*shift));
+            linked.any(|at| {
+                self.at(at)
+                    .is_some_and(|symbol| entries.is_empty() || symbol.start == at)
+            })
+        };
+        let Some(shift) = by_entry
+            .chain([0, KERNEL_BASE].into_iter().filter(fits))
+            .next()
+        else {
+            return vectors.is_empty();
+        };
+        if shift != 0 {
+            for symbol in &mut self.all {
+                match symbol.in_module {
+                    // The file is of another boot, which had its modules elsewhere.
+                    true => symbol.size = 0,
+                    false => symbol.start = symbol.start.wrapping_add(shift),
+                }
+            }
+            self.naming.retain(|&index| !self.all[index].in_module);
+            self.naming.sort_by_key(|&index| self.all[index].start);
+        }
+        true
+    }
+}
