@@ -5,6 +5,7 @@
 //! panics on failure, with the evidence, and every wait has a deadline.
 
 pub mod files;
+pub mod linux;
 pub mod outside;
 pub mod place;
 mod process;

@@ -71,7 +71,8 @@ impl RunOptions {
                 .filter(|file| file.is_file())
                 .map(|file| (file.dev(), file.ino()))
         };
-        let inputs = || [&self.kernel, &self.initrd].into_iter().flatten();
+        let disks = || self.devices.disk.iter().map(|disk| &disk.path);
+        let inputs = || self.kernel.iter().chain(&self.initrd).chain(disks());
         let mut outputs = [&self.trace, &self.dump_dtb, &self.devices.serial]
             .into_iter()
             .flatten();

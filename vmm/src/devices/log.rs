@@ -1,7 +1,7 @@
 //! Reports of faults that a guest can cause as often as it likes.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsFd;
 
 use crate::sync::poll;
@@ -25,17 +25,15 @@ impl FaultLog {
         self.count += 1;
         let Self { name, count } = self;
         let line = match *count {
-            ..IN_FULL => format!("hartbreak: {name}: {fault}\n"),
+            ..IN_FULL => format!("{name}: {fault}"),
             _ if count.is_power_of_two() => {
-                format!(
-                    "hartbreak: {name}: {fault} (fault {count}; the next report is at twice that)\n"
-                )
+                format!("{name}: {fault} (fault {count}; the next report is at twice that)")
             }
             _ => return,
         };
         // The device's lock is held, so a stalled reader must not be waited for.
         if poll(io::stderr().as_fd(), libc::POLLOUT, 0) {
-            let _ = io::stderr().write_all(line.as_bytes());
+            crate::log::warn(line);
         }
     }
 }

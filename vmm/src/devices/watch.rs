@@ -23,7 +23,7 @@ impl<F: FnMut()> MutEventSubscriber for Watch<F> {
         )) {
             // A file, or /dev/null, cannot be watched because it is always ready.
             Err(event_manager::Error::Epoll(error)) if error.errno() == libc::EPERM => {}
-            Err(error) => eprintln!("hartbreak: a device will get no input: {error}"),
+            Err(error) => crate::log::warn(format_args!("a device will get no input: {error}")),
             Ok(()) => {}
         }
     }

@@ -41,7 +41,7 @@ fn standard_streams(quit: Box<dyn Fn() + Send + Sync>) -> io::Result<(Output, In
         Input::default()
     } else {
         terminal::make_raw()?;
-        eprintln!("hartbreak: this terminal is the guest's console; Ctrl-A x quits");
+        crate::log::warn("this terminal is the guest's console; Ctrl-A x quits");
         Input::new(stdin, Some(Escape::new(quit)))
     };
     Ok((output, input))
