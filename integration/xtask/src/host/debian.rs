@@ -25,14 +25,18 @@ impl Archive {
         }
         let keyring = "/usr/share/keyrings/debian-archive-keyring.gpg";
         let mirror = system::mirror()?;
-        let source = format!("deb [signed-by={keyring} target=Packages] {mirror} {suite} main\n");
-        fs::write(dir.join("sources.list"), source)?;
+        // Backports hold only what differs from their release.
+        let suites = [Some(suite), suite.strip_suffix("-backports")];
+        let source =
+            |suite| format!("deb [signed-by={keyring} target=Packages] {mirror} {suite} main\n");
+        let sources: String = suites.into_iter().flatten().map(source).collect();
+        fs::write(dir.join("sources.list"), sources)?;
         fs::write(dir.join("status"), "")?;
         // Read after the machine's configuration, whose proxy and credentials still apply.
         let configuration = format!(
             r#"#clear APT::Update;
             #clear APT::Architectures;
-            #clear APT::Default-Release;
+            APT::Default-Release "{suite}";
             APT {{ Architecture "{architecture}"; Architectures {{ "{architecture}"; }};
                    Install-Recommends "false"; Sandbox::User "root"; Update::Error-Mode "any"; }};
             Acquire::Retries "3";

@@ -36,7 +36,7 @@ printf 'root:x:0:0::/root:/bin/bash\nuser:x:1000:1000::/tmp:/bin/bash\n' >/etc/p
 printf 'root:x:0:\nkvm:x:36:user\nuser:x:1000:\n' >/etc/group
 chown 0:36 /dev/kvm
 chmod 660 /dev/kvm
-chmod 755 /
+chmod 755 / /root
 ip link set lo up
 
 share job /run/job cache=none

@@ -1,6 +1,6 @@
 //! What the emulated host is made of: the emulator, a root file system, a kernel and firmware.
 
-use std::env::consts::ARCH;
+use std::env::{self, consts::ARCH};
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -49,15 +49,14 @@ fn find(dir: &Path, prefix: &str) -> Result<PathBuf> {
     Ok(file.path())
 }
 
-/// Debian's QEMU for this machine, with its own libraries, so that every machine runs the same one.
-pub struct Emulator(PathBuf);
+/// Debian's programs for this machine, with their own libraries, so that they run on any release.
+struct Programs(PathBuf);
 
-impl Emulator {
-    pub fn get() -> Result<Self> {
-        let packages = ["qemu-system-riscv", "qemu-user", "python3"];
-        let entry = cache::entry("emulator", (STABLE, ARCH, packages), |dir| {
+impl Programs {
+    fn get(name: &str, suite: &str, packages: &[&str]) -> Result<Self> {
+        let entry = cache::entry(name, (suite, ARCH, packages), |dir| {
             let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
-            Archive::open(STABLE, architecture.trim())?.unpack_with_dependencies(&packages, dir)?;
+            Archive::open(suite, architecture.trim())?.unpack_with_dependencies(packages, dir)?;
             // Emulators of other architectures are most of the size.
             for file in fs::read_dir(dir.join("usr/bin"))? {
                 let file = file?;
@@ -71,20 +70,34 @@ impl Emulator {
         entry.map(Self)
     }
 
-    /// One of its programs, which ends when the calling thread does.
-    fn program(&self, name: &str) -> Result<Command> {
-        let libraries = self.0.join(format!("usr/lib/{ARCH}-linux-gnu"));
+    /// One of them, which ends when the calling thread does.
+    fn command(&self, name: &str) -> Result<Command> {
+        // Debian 12's packages use both folders.
+        let libraries =
+            ["lib", "usr/lib"].map(|lib| self.0.join(format!("{lib}/{ARCH}-linux-gnu")));
+        let loader = find(&libraries[0], "ld-linux").or_else(|_| find(&libraries[1], "ld-linux"));
         let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig", "TERM"]);
-        command.arg(find(&libraries, "ld-linux")?);
-        command.arg("--library-path").arg(libraries);
+        command.args(["--pdeathsig", "TERM"]).arg(loader?);
+        command
+            .arg("--library-path")
+            .arg(env::join_paths(libraries)?);
         command.arg(self.0.join("usr/bin").join(name));
         Ok(command)
+    }
+}
+
+/// QEMU 10.0.2. Debian 13's 10.0.13 cannot enable the counter-overflow interrupt.
+pub struct Emulator(Programs);
+
+impl Emulator {
+    pub fn get() -> Result<Self> {
+        let packages = ["qemu-system-riscv", "qemu-user"];
+        Programs::get("emulator", "bookworm-backports", &packages).map(Self)
     }
 
     /// The emulator of whole machines, with no default device.
     pub fn system(&self) -> Result<Command> {
-        let mut qemu = self.program("qemu-system-riscv64")?;
+        let mut qemu = self.0.command("qemu-system-riscv64")?;
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
         qemu.args(["-display", "none"]);
         Ok(qemu)
@@ -92,16 +105,16 @@ impl Emulator {
 
     /// The emulator of single Linux programs.
     pub fn user(&self) -> PathBuf {
-        self.0.join("usr/bin/qemu-riscv64")
+        self.0.0.join("usr/bin/qemu-riscv64")
     }
 
     /// The firmware that the host boots from.
     pub fn firmware(&self) -> PathBuf {
-        self.0.join(OPENSBI)
+        self.0
+            .0
+            .join("usr/share/qemu/opensbi-riscv64-generic-fw_dynamic.bin")
     }
 }
-
-const OPENSBI: &str = "usr/lib/riscv64-linux-gnu/opensbi/generic/fw_dynamic.bin";
 
 /// What only Debian's unstable suite has.
 fn unstable() -> Result<PathBuf> {
@@ -114,7 +127,7 @@ fn unstable() -> Result<PathBuf> {
 
 /// An OpenSBI that implements the ratified SSE extension.
 pub fn oracle_firmware() -> Result<PathBuf> {
-    Ok(unstable()?.join(OPENSBI))
+    Ok(unstable()?.join("usr/lib/riscv64-linux-gnu/opensbi/generic/fw_dynamic.bin"))
 }
 
 /// Where Python finds `qemu.qmp`.
@@ -133,9 +146,9 @@ pub fn root() -> Result<PathBuf> {
 
 /// Byte-compiles here what the host would otherwise compile at every start of Python.
 fn compile_python(root: &Path) -> Result<()> {
-    let emulator = Emulator::get()?;
-    let mut python = emulator.program("python3")?;
-    python.env("PYTHONHOME", emulator.0.join("usr"));
+    let programs = Programs::get("python", STABLE, &["python3"])?;
+    let mut python = programs.command("python3")?;
+    python.env("PYTHONHOME", programs.0.join("usr"));
     python.args(["-m", "compileall", "-q"]);
     python.arg(root.join("usr/lib")).run()
 }
