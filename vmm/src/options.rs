@@ -4,7 +4,11 @@ use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use vsbi::abi::sse::EventId;
+use vsbi::sse::STANDARD_EVENTS;
+
 use crate::devices::DeviceOptions;
+use crate::qmp::schema::EventName;
 use crate::units;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -50,6 +54,12 @@ pub struct RunOptions {
     /// Hide an ISA or SBI extension from the guest, like sstc, pmu or sse
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = extension_name)]
     pub disable_ext: Vec<String>,
+    /// Offer a further SSE event, by number; bit 15 makes it global
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    pub sse_event: Vec<EventName>,
+    /// The event that inject-nmi raises, by name or number; it is offered too
+    #[arg(long, value_name = "ID", default_value = "local-software")]
+    pub nmi_event: EventName,
     /// Append every SSE and PMU call, handler entry and completion to this file
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
@@ -61,6 +71,23 @@ pub struct RunOptions {
 impl RunOptions {
     pub fn disables(&self, extension: &str) -> bool {
         self.disable_ext.iter().any(|name| name == extension)
+    }
+
+    /// The SSE events that the guest is offered, in order of their IDs.
+    pub fn events(&self) -> Vec<EventId> {
+        let further = self
+            .sse_event
+            .iter()
+            .chain([&self.nmi_event])
+            .map(|name| name.0);
+        let all = STANDARD_EVENTS
+            .into_iter()
+            .chain(further)
+            .filter(|_| !self.disables("sse"));
+        let mut events = Vec::from_iter(all);
+        events.sort_unstable();
+        events.dedup();
+        events
     }
 
     /// Fails with a file that we are told to write although the guest is made from it.
@@ -85,6 +112,16 @@ impl RunOptions {
 
 fn extension_name(text: &str) -> Result<String, std::convert::Infallible> {
     Ok(text.trim().to_ascii_lowercase())
+}
+
+#[derive(Clone, Copy, Debug, clap::Subcommand)]
+pub enum BridgeAction {
+    /// Load the bridge into the kernel, until it is removed or the host restarts (as root)
+    Install,
+    /// Say whether it is installed; the exit status is 0 if it is
+    Status,
+    /// Take it out again, unless a VM is using it (as root)
+    Remove,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

@@ -25,6 +25,8 @@ const LIBRARIES: [(&str, &str, &str); 2] = [
 /// The settings are environment variables, so that they reach the cargo that a build script starts.
 pub fn cargo() -> Result<Command> {
     let mut cargo = Command::new("cargo");
+    // For the bridge's BPF programs.
+    system::install(&["clang"])?;
     if !cfg!(target_arch = "riscv64") {
         system::install(&["gcc-riscv64-linux-gnu", "libc6-dev-riscv64-cross"])?;
         cargo.env(variable(LINUX, "LINKER"), "riscv64-linux-gnu-gcc");

@@ -1,4 +1,4 @@
-//! The command line. Apart from `run` and `check`, each command is a client of the control socket.
+//! The command line. Apart from `run`, `check` and `bridge`, each command is a client of the control socket.
 
 mod inject;
 mod status;
@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::options::RunOptions;
+use crate::options::{BridgeAction, RunOptions};
 use crate::qmp::{Client, ClientError};
 use crate::{log, vm};
 
@@ -28,6 +28,9 @@ pub enum Command {
     Run(Box<RunOptions>),
     /// Say what this host can do, and how to fix what it lacks
     Check,
+    /// Give unmodified guests standard SSE on a stock kernel
+    #[command(subcommand)]
+    Bridge(BridgeAction),
     /// Raise an event in a running VM
     Inject(inject::Inject),
     /// Show a VM's state and its events
@@ -67,11 +70,8 @@ impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
             Self::Run(options) => return Ok(vm::run(&options)?.status().into()),
-            Self::Check => {
-                let (report, usable) = vm::check();
-                print(&report)?;
-                return Ok(u8::from(!usable).into());
-            }
+            Self::Check => return verdict(vm::check()),
+            Self::Bridge(action) => return verdict(vm::manage_bridge(action)?),
             Self::Inject(inject) => inject.run()?,
             Self::Status(status) => status.run()?,
             Self::Pause(vm) => vm.connect()?.run("stop")?,
@@ -81,6 +81,10 @@ impl Command {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn verdict((report, well): (String, bool)) -> Result<ExitCode> {
+    print(&report).map(|()| u8::from(!well).into())
 }
 
 /// Writes lines to standard output, with nothing in them that a terminal would act on. A reader

@@ -39,7 +39,7 @@ fn try_kvm() -> Result<(Instance, usize), Error> {
         .map_err(|_| broken("could not be loaded"))?;
     let (instance, mut vcpus) = Instance::new(&kvm, &ram, 1, &[])?;
     vcpus[0].set(RegId::PC, RAM_BASE)?;
-    match vcpus[0].run()? {
+    match vcpus[0].run([0; 3])? {
         Exit::Sbi(_) => Ok((instance, kvm.get_max_vcpus())),
         exit => Err(broken(&format!("ended with {exit:?}"))),
     }
@@ -107,6 +107,18 @@ fn findings(instance: &Instance, most_harts: usize) -> Vec<String> {
             "Counters cannot interrupt, so guests can sample only on a timer's estimate of cycles.",
         ),
         perf,
+        has_it(
+            "alias",
+            "guests that know Hartbreak's extension IDs get SSE",
+        ),
+        match super::bridge::status() {
+            (_, true) => has_it("bridge", "unmodified guests get standard SSE"),
+            (advice, false) => lack(
+                "bridge",
+                "Unmodified guests get no SSE, and each event costs more.",
+                advice,
+            ),
+        },
     ]
 }
 

@@ -6,9 +6,10 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kvm_ioctls::Kvm;
-use vsbi::sse::{STANDARD_EVENTS, Sse};
+use vsbi::sse::Sse;
 
 use super::Error;
+use super::bridge::Lease;
 use super::hart::{self, Hart};
 use super::instance::{self, Current, Instance};
 use super::kvm::{self, RegId, Vcpu};
@@ -77,17 +78,13 @@ impl<'a> Machine<'a> {
             .transpose()?
             .map(Trace::new);
         let offers_sse = !options.disables("sse");
-        let events = if offers_sse {
-            &STANDARD_EVENTS[..]
-        } else {
-            &[]
-        };
-        let sse = Sse::new(Harts::new(harts, reports, trace), harts, events);
+        let sse = Sse::new(Harts::new(harts, reports, trace), harts, &options.events());
         let shared = Arc::new(Shared {
             sse,
             ram,
             devices,
             offers_sse,
+            bridge: offers_sse.then(Lease::take).flatten(),
             offers_pmu: !options.disables("pmu"),
         });
         let machine = Self {

@@ -4,6 +4,7 @@
 //! serves the control socket and the devices, and decides what becomes of the [`machine`]. They
 //! meet in [`shared`]. A reboot keeps all of that, and replaces KVM's part ([`instance`]).
 
+mod bridge;
 mod check;
 mod control;
 mod hart;
@@ -18,6 +19,7 @@ mod trace;
 use std::io;
 use std::path::PathBuf;
 
+pub use bridge::manage as manage_bridge;
 pub use check::check;
 
 use crate::boot::{self, Boot, Initrd, Kernel};

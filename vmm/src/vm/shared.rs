@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use vsbi::sse::{Host, Notice, Sse};
 
+use super::bridge::Lease;
 use super::hart::{Link, RollCall};
 use super::ram::Ram;
 use super::reports::{Report, Reports};
@@ -21,9 +22,15 @@ pub struct Shared {
     pub devices: Devices,
     pub offers_sse: bool,
     pub offers_pmu: bool,
+    /// Held for the life of the VM, if the bridge was installed at its start.
+    pub bridge: Option<Lease>,
 }
 
 impl Shared {
+    pub fn is_bridged(&self) -> bool {
+        self.bridge.is_some()
+    }
+
     pub fn links(&self) -> &[Link] {
         &self.sse.host().links
     }

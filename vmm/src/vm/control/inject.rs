@@ -88,7 +88,7 @@ pub fn sse(control: &mut Control, arguments: Inject) -> Result {
 
 /// Raises nothing unless some hart can take it, now or when the handler in its way completes.
 pub fn nmi(control: &mut Control) -> Result<()> {
-    let event = EventId::LOCAL_SOFTWARE;
+    let event = control.machine.options.nmi_event.0;
     control.check_target(event, 0)?;
     control.machine.refresh();
     let sse = &control.machine.shared.sse;

@@ -42,8 +42,17 @@ pub fn sse(control: &Control) -> SseInfo {
             events,
         }
     };
+    let transports = [
+        ("alias", shared.offers_sse),
+        ("bridge", shared.is_bridged()),
+    ];
     SseInfo {
-        transports: Vec::from_iter(shared.offers_sse.then(|| "alias".into())),
+        transports: Vec::from_iter(
+            transports
+                .into_iter()
+                .filter(|&(_, on)| on)
+                .map(|(name, _)| name.into()),
+        ),
         overflow_source: OverflowSource::chosen().map(|source| source.name().into()),
         harts: (0..control.machine.hart_count()).map(hart).collect(),
         global: shared.sse.global_report().iter().map(event).collect(),

@@ -24,7 +24,7 @@ use std::sync::atomic::Ordering;
 use vsbi::abi::sse::EventId;
 use vsbi::platform::{Reg, Registers as _};
 use vsbi::pmu::Pmu;
-use vsbi::sse::Origin;
+use vsbi::sse::{Obstacle, Origin};
 
 pub use counters::{OverflowSource, probe_perf};
 pub use link::{Link, Reply};
@@ -38,6 +38,7 @@ use super::shared::Shared;
 use crate::doorbell::{Reason, Reasons};
 use counters::Counters;
 use presence::{Marker, Presence};
+use signals::Signal;
 
 /// Everything that only a hart's own thread touches. Others reach it by [`Link::post`].
 pub struct Hart {
@@ -50,6 +51,8 @@ pub struct Hart {
     state: State,
     /// Something has happened that may have made an event ready.
     delivery_due: bool,
+    /// The guest has registered the overflow event, so KVM's own PMU raises it too.
+    takes_overflows: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +81,7 @@ impl Hart {
                 State::Running
             },
             delivery_due: false,
+            takes_overflows: false,
         };
         while hart.state != State::Ended {
             if let Err(error) = hart.turn() {
@@ -93,11 +97,15 @@ impl Hart {
             .vcpu()
             .immediate_exit()
             .store(0, Ordering::SeqCst);
-        let (reasons, alarm) = (
-            self.shared.link(self.index).doorbell.take(),
-            signals::take_alarm(),
+        let reasons = self.shared.link(self.index).doorbell.take();
+        let (alarm, overflow) = (
+            signals::take(Signal::Alarm),
+            signals::take(Signal::KvmOverflow),
         );
-        if alarm || !reasons.is_empty() {
+        if overflow {
+            self.raise_overflow();
+        }
+        if alarm || overflow || !reasons.is_empty() {
             return self.attend(reasons, alarm);
         }
         if self.state != State::Running || self.shared.output_is_full() {
@@ -108,7 +116,9 @@ impl Hart {
             self.shared.sse.deliver(self.index, &mut self.registers);
         }
         self.presence.expire();
-        let exit = self.registers.run()?;
+        let exit = self
+            .registers
+            .run(self.shared.is_bridged().then_some(self.takes_overflows))?;
         self.serve(exit)
     }
 
@@ -143,7 +153,12 @@ impl Hart {
         let devices = &self.shared.devices;
         match exit {
             Exit::Interrupted => {}
-            Exit::Sbi(call) => self.serve_sbi(call)?,
+            Exit::Bridged(call) if call.extension == presence::HSM => self.note_hsm_call(call)?,
+            Exit::Sbi(call) | Exit::Bridged(call) => self.serve_sbi(call)?,
+            Exit::BridgeMissed => self.crash(
+                "made an SBI call that the bridge could not bring to us in time, and may have got a \
+                 wrong result; this host's kernel does not suit the bridge (`hartbreak bridge remove`)",
+            ),
             Exit::Load { address, bytes } => {
                 let mut data = [0; 8];
                 if !devices.read(address, &mut data[..bytes]) {
@@ -204,6 +219,15 @@ impl Hart {
             .raise(EventId::PMU_OVERFLOW, self.index, Origin::Counter);
     }
 
+    /// Call it when the overflow event may have been registered or unregistered.
+    fn check_overflow_registration(&mut self) {
+        let obstacle = self.shared.sse.obstacle(EventId::PMU_OVERFLOW, self.index);
+        self.takes_overflows = !matches!(
+            obstacle,
+            Err(_) | Ok(Some(Obstacle::Unregistered | Obstacle::HartStopped))
+        );
+    }
+
     pub fn pause(&mut self) {
         self.state = State::Paused;
         if self.pmu.pause(&mut self.counters) {
@@ -213,6 +237,7 @@ impl Hart {
 
     pub fn resume(&mut self) {
         self.state = State::Running;
+        self.check_overflow_registration();
         if let Err(error) = self.pmu.resume(&mut self.counters) {
             crate::log::warn(format_args!(
                 "hart {}: a counter could not be restarted: {error}",

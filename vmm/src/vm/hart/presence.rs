@@ -3,16 +3,19 @@
 //! Two facts make up for that. Starting a hart resets its registers, so a marker that we left in
 //! one is gone. And from its `hart_stop` until that reset, a hart's `a7` and `a6` still name the
 //! call, which spares us asking for its state on every event.
+//!
+//! The bridge shows us the calls themselves. With it, a running hart needs no checking at all.
 
 use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_STA;
 use vsbi::platform::{Reg, Registers as _};
 
 use super::Hart;
+use crate::doorbell::Reason;
 use crate::layout;
-use crate::vm::kvm::{self, RegId, Vcpu};
+use crate::vm::kvm::{self, RegId, SbiExit, Vcpu};
 use crate::vm::reports::Report;
 
-const HSM: u64 = 0x48_534d;
+pub(super) const HSM: u64 = 0x48_534d;
 const HART_STOP: u64 = 1;
 
 /// A register that a reset clears and that the guest does not use.
@@ -102,18 +105,36 @@ impl Hart {
         hart != 0
     }
 
+    /// Hears of a `hart_start` or `hart_stop` that KVM has just carried out.
+    pub(super) fn note_hsm_call(&mut self, call: SbiExit) -> Result<(), kvm::Error> {
+        if call.function == HART_STOP {
+            self.look_for_stop()?;
+            // No start can have reset the hart yet, since that takes a run.
+            self.presence.marker.renew(self.registers.vcpu())?;
+            self.move_to(Stage::Stopped);
+        } else if let Some(started) = usize::try_from(call.args[0])
+            .ok()
+            .and_then(|hart| self.shared.links().get(hart))
+        {
+            started.ring(Reason::Event);
+        }
+        Ok(())
+    }
+
     /// Brings the SSE and PMU models up to date with any stop or start of this hart.
+    #[inline]
     pub(super) fn look_for_stop(&mut self) -> Result<(), kvm::Error> {
         // Another hart may start a stopped one at any time, so only "running" stays true.
-        if std::mem::replace(&mut self.presence.fresh, true)
-            && self.presence.stage == Stage::Running
-        {
+        let known = std::mem::replace(&mut self.presence.fresh, true) || self.shared.is_bridged();
+        if known && self.presence.stage == Stage::Running {
             return Ok(());
         }
         let marker = self.presence.marker;
         if marker.is_gone(self.registers.vcpu())? {
             marker.renew(self.registers.vcpu())?;
-            self.move_to(Stage::Stopped);
+            if self.presence.stage != Stage::Starting {
+                self.move_to(Stage::Stopped);
+            }
             self.move_to(Stage::Running);
         }
         let down = matches!(self.presence.stage, Stage::Stopped | Stage::Starting);
@@ -134,23 +155,22 @@ impl Hart {
         if old == stage {
             return;
         }
-        let is_down = |stage| matches!(stage, Stage::Stopped | Stage::Stopping);
-        if stage == Stage::Stopped && old != Stage::Starting {
+        if stage == Stage::Stopped {
             self.pmu.reset(&mut self.counters);
             self.shared.sse.withdraw_overflow(self.index);
             self.shared.sse.stop_hart(self.index);
-            self.shared.reports().send_if_watched(Report::Hart {
-                hart: self.index,
-                stopped: true,
-            });
-            return;
+            self.takes_overflows = false;
+        } else {
+            self.shared.sse.set_stopped(
+                self.index,
+                matches!(stage, Stage::Stopped | Stage::Stopping),
+            );
         }
-        self.shared.sse.set_stopped(self.index, is_down(stage));
-        if stage == Stage::Running && old != Stage::Stopping {
-            self.shared.reports().send_if_watched(Report::Hart {
-                hart: self.index,
-                stopped: false,
-            });
+        if old == Stage::Stopped || stage == Stage::Stopped {
+            let (hart, stopped) = (self.index, stage == Stage::Stopped);
+            self.shared
+                .reports()
+                .send_if_watched(Report::Hart { hart, stopped });
         }
     }
 }

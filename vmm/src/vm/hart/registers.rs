@@ -1,11 +1,14 @@
 //! A cache of the registers that events involve.
 //!
 //! KVM moves one register per ioctl, and those ioctls are most of what an event costs. So each is
-//! read at most once per exit, not at all if the exit told us its value, and written only if it has
+//! read at most once per exit, not at all if the exit or the bridge told us its value, and written only if it has
 //! changed by the time the guest runs again.
 
 use vsbi::platform::Reg;
+use vsbi::platform::sstatus::SPP;
 
+use super::signals::{self, Signal};
+use crate::vm::bridge::Mirror;
 use crate::vm::kvm::{self, Exit, RegId, Vcpu};
 
 /// In the order of [`Reg`].
@@ -80,25 +83,63 @@ impl Registers {
         Ok(())
     }
 
+    /// `bridge` says whether to use the bridge, and if so whether to hear of KVM's own overflows.
     #[inline]
-    pub(super) fn run(&mut self) -> Result<Exit, kvm::Error> {
+    pub(super) fn run(&mut self, bridge: Option<bool>) -> Result<Exit, kvm::Error> {
         self.write_back()?;
         (self.unfinished, self.known) = (Unfinished::Nothing, [None; _]);
-        let exit = self.vcpu.run()?;
-        match exit {
-            Exit::Sbi(call) => {
-                self.unfinished = Unfinished::SbiCall;
-                // An `ecall` from user mode goes to the guest's kernel, never to KVM.
-                self.known[Reg::Mode as usize] = Some(1);
-                self.known[Reg::A6 as usize] = Some(call.function);
-                self.known[Reg::A7 as usize] = Some(call.extension);
-            }
-            Exit::Load { .. } | Exit::Store { .. } | Exit::Csr => {
-                self.unfinished = Unfinished::Access
-            }
-            _ => {}
+        let spare = bridge.map_or([0; 3], |overflows| self.vcpu.mailbox().open(overflows));
+        let mut exit = self.vcpu.run(spare)?;
+        self.unfinished = match exit {
+            Exit::Sbi(_) => Unfinished::SbiCall,
+            Exit::Load { .. } | Exit::Store { .. } | Exit::Csr => Unfinished::Access,
+            _ => Unfinished::Nothing,
+        };
+        if bridge.is_some() {
+            exit = self.read_mailbox(exit);
+        }
+        if let Exit::Sbi(call) | Exit::Bridged(call) = exit {
+            // An `ecall` from user mode goes to the guest's kernel, never to KVM.
+            self.known[Reg::Mode as usize] = Some(1);
+            self.known[Reg::A6 as usize] = Some(call.function);
+            self.known[Reg::A7 as usize] = Some(call.extension);
         }
         Ok(exit)
+    }
+
+    #[inline]
+    fn read_mailbox(&mut self, exit: Exit) -> Exit {
+        let step = self.step(RegId::PC);
+        let mailbox = self.vcpu.mailbox();
+        if let Some(&Mirror {
+            pc,
+            mode,
+            a6,
+            a7,
+            sstatus,
+            sepc,
+        }) = mailbox.mirror()
+        {
+            let mode = u64::from(mode & SPP != 0);
+            self.known = [pc.wrapping_add(step), mode, a6, a7, sstatus, sepc].map(Some);
+        }
+        match (mailbox.call(), signals::take(Signal::BridgedCall), exit) {
+            (Some((call, true)), _, Exit::Interrupted) => Exit::Bridged(call),
+            // A KVM that forwards the call by itself has done so, and once is enough.
+            (Some((_, true)), _, exit) | (None, false, exit) => exit,
+            (Some((_, false)), ..) | (None, true, _) => Exit::BridgeMissed,
+        }
+    }
+
+    /// Gives the last exit's call its `a0` and `a1`. `kvms` are those of a call that KVM finished.
+    #[inline]
+    pub(super) fn answer_sbi(&mut self, ours: [u64; 2], kvms: [u64; 2]) -> Result<(), kvm::Error> {
+        if self.unfinished == Unfinished::SbiCall {
+            self.vcpu.answer_sbi(ours);
+            return Ok(());
+        }
+        let mut changed = (0..2).filter(|&index| ours[index] != kvms[index]);
+        changed.try_for_each(|index| self.vcpu.set([RegId::A0, RegId::A1][index], ours[index]))
     }
 
     fn write_back(&mut self) -> Result<(), kvm::Error> {

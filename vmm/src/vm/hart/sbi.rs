@@ -43,8 +43,13 @@ impl Hart {
             }
             _ => abi::encode(Err(Error::NotSupported)),
         };
-        self.registers.vcpu_mut().answer_sbi(answer);
-        Ok(())
+        // KVM's own answer to a bridged call: that there is no such extension.
+        let unknown = if exit.extension == BASE {
+            Ok(0)
+        } else {
+            Err(Error::NotSupported)
+        };
+        self.registers.answer_sbi(answer, abi::encode(unknown))
     }
 
     fn offers(&self, extension: u64) -> bool {
@@ -64,6 +69,11 @@ impl Hart {
             .call(self.index, call, &mut self.registers, &self.shared.ram);
         if let Some((trace, pc)) = self.shared.trace().zip(pc) {
             trace.sse_call(self.index, pc, call, reply, self.registers.get(Reg::Pc));
+        }
+        if call.function == sse::Function::Register as u64
+            || call.function == sse::Function::Unregister as u64
+        {
+            self.check_overflow_registration();
         }
         self.delivery_due = true;
         Ok(match reply {

@@ -1,39 +1,59 @@
-//! The two signals that get a hart's thread out of `KVM_RUN`: a kick, and a counter's alarm.
+//! The signals that get a hart's thread out of `KVM_RUN`.
 //!
 //! A signal that arrives during `KVM_RUN` ends it. One that arrives just before would be lost, so
-//! the handler sets `immediate_exit`. Neither signal queues, so no guest can fill a queue.
+//! the handler sets `immediate_exit`. None of them queues, so no guest can fill a queue.
 
 use std::ptr::{from_ref, null_mut};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, Ordering};
 
 use libc::{c_int, c_void, siginfo_t};
 use vmm_sys_util::signal::register_signal_handler;
 
+use crate::vm::bridge::{CALL_SIGNAL, OVERFLOW_SIGNAL};
 use crate::vm::kvm::Vcpu;
 
 const KICK: c_int = libc::SIGUSR1;
 pub const ALARM: c_int = libc::SIGUSR2;
 
+/// The signals that mean more than "look at the doorbell".
+#[derive(Clone, Copy, Debug)]
+#[repr(i32)]
+pub(super) enum Signal {
+    /// One of our counters may have overflowed.
+    Alarm = ALARM,
+    BridgedCall = CALL_SIGNAL,
+    /// A counter of KVM's own PMU has overflowed.
+    KvmOverflow = OVERFLOW_SIGNAL,
+}
+
 thread_local! {
     static IMMEDIATE_EXIT: AtomicPtr<AtomicU8> = const { AtomicPtr::new(null_mut()) };
-    static ALARM_RANG: AtomicBool = const { AtomicBool::new(false) };
+    /// A bit for each signal that has come, by its number.
+    static RECEIVED: AtomicU32 = const { AtomicU32::new(0) };
 }
 
 pub fn install_signal_handlers() -> std::io::Result<()> {
-    for signal in [KICK, ALARM] {
+    let all = [KICK, ALARM, CALL_SIGNAL, OVERFLOW_SIGNAL];
+    for signal in all {
         register_signal_handler(signal, on_signal)?;
     }
     // Our parent may have left them blocked, and threads inherit that.
-    let both = vmm_sys_util::signal::create_sigset(&[KICK, ALARM])?;
+    let all = vmm_sys_util::signal::create_sigset(&all)?;
     // SAFETY: the set is initialised, and no old one is asked for.
-    unsafe { libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const both, null_mut()) };
+    unsafe { libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const all, null_mut()) };
     Ok(())
 }
 
-extern "C" fn on_signal(signal: c_int, _: *mut siginfo_t, _: *mut c_void) {
-    if signal == ALARM {
-        ALARM_RANG.with(|rang| rang.store(true, Ordering::Relaxed));
+extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
+    // SAFETY: the kernel passes a valid `siginfo_t`. A process cannot send a code above 0, so a
+    // stray `kill` does not pass for the bridge. A stray alarm is harmless.
+    if unsafe { (*info).si_code } > 0 || signal == ALARM {
+        RECEIVED.with(|received| received.fetch_or(1 << signal, Ordering::Relaxed));
     }
+    cut_run_short();
+}
+
+fn cut_run_short() {
     // SAFETY: `aim_at` is called again before the vCPU that this points into is dropped.
     if let Some(flag) = unsafe {
         IMMEDIATE_EXIT
@@ -52,9 +72,11 @@ pub(super) fn aim_at(vcpu: Option<&Vcpu>) {
     IMMEDIATE_EXIT.with(|slot| slot.store(flag, Ordering::SeqCst));
 }
 
-/// Whether a counter's alarm has reached this thread since the last call.
-pub(super) fn take_alarm() -> bool {
-    ALARM_RANG.with(|rang| rang.swap(false, Ordering::SeqCst))
+/// Whether a signal has reached this thread since the last call.
+#[inline]
+pub(super) fn take(signal: Signal) -> bool {
+    let bit = 1 << signal as i32;
+    RECEIVED.with(|received| received.fetch_and(!bit, Ordering::SeqCst)) & bit != 0
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -79,7 +101,7 @@ impl ThreadId {
     pub fn kick(self) {
         if self.tid == Self::current().tid {
             // A hart that rings for itself can save the system call.
-            return on_signal(KICK, null_mut(), null_mut());
+            return cut_run_short();
         }
         // SAFETY: tgkill touches no memory. It is `pthread_kill` less three system calls.
         unsafe { libc::syscall(libc::SYS_tgkill, self.pid, self.tid, KICK) };

@@ -11,10 +11,13 @@ use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr};
 ioctl_io_nr!(KVM_RUN, KVMIO, 0x80);
 ioctl_iow_nr!(KVM_INTERRUPT, KVMIO, 0x86, kvm_interrupt);
 
-/// The crate's `run` decodes neither SBI nor CSR exits, and wants the descriptor to itself.
-pub fn run(vcpu: &VcpuFd) -> io::Result<()> {
-    // SAFETY: KVM_RUN takes no argument and writes only the `kvm_run` mapping.
-    check(unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_RUN(), 0) })
+/// The crate's `run` decodes neither SBI nor CSR exits, and wants the descriptor to itself. KVM
+/// ignores the system call's `spare` arguments; the bridge reads them.
+#[inline]
+pub fn run(vcpu: &VcpuFd, spare: [u64; 3]) -> io::Result<()> {
+    let (fd, [a3, a4, a5]) = (i64::from(vcpu.as_raw_fd()), spare);
+    // SAFETY: KVM and the bridge write only the `kvm_run` mapping.
+    check(unsafe { libc::syscall(libc::SYS_ioctl, fd, KVM_RUN(), 0_u64, a3, a4, a5) })
 }
 
 /// Sets the level of a hart's external interrupt. Any thread may call this while the hart runs.
@@ -29,8 +32,8 @@ pub fn interrupt(vcpu: &VcpuFd, level: bool) -> io::Result<()> {
     check(unsafe { ioctl_with_ref(vcpu, KVM_INTERRUPT(), &kvm_interrupt { irq }) })
 }
 
-fn check(result: i32) -> io::Result<()> {
-    if result < 0 {
+fn check(result: impl Into<i64>) -> io::Result<()> {
+    if result.into() < 0 {
         Err(io::Error::last_os_error())
     } else {
         Ok(())

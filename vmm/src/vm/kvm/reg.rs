@@ -21,6 +21,7 @@ const STA: u32 = KVM_REG_RISCV_SBI_STATE | KVM_REG_RISCV_SBI_STA;
 
 impl RegId {
     pub const PC: Self = Self::core(0);
+    pub const A0: Self = Self::core(10);
     pub const A1: Self = Self::core(11);
     pub const A6: Self = Self::core(16);
     pub const A7: Self = Self::core(17);

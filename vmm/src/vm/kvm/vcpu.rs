@@ -9,6 +9,7 @@ use kvm_bindings::*;
 use kvm_ioctls::{VcpuFd, VmFd};
 
 use super::{Doing, Error, RegId, ioctls};
+use crate::vm::bridge::Mailbox;
 
 /// An SBI call that KVM left to us.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +27,10 @@ pub enum Exit {
     Interrupted,
     /// Answer with [`Vcpu::answer_sbi`].
     Sbi(SbiExit),
+    /// The bridge stopped the hart right after this call, which KVM has answered and finished.
+    Bridged(SbiExit),
+    /// The bridge saw a call, but could not bring it to us before the guest went on.
+    BridgeMissed,
     /// Answer with [`Vcpu::answer_load`].
     Load {
         address: u64,
@@ -116,12 +121,21 @@ impl Vcpu {
     /// Lets KVM finish the instruction that we served, without running the next.
     pub fn finish_instruction(&mut self) -> Result<(), Error> {
         self.immediate_exit().store(1, Ordering::SeqCst);
-        self.run().map(drop)
+        self.run([0; 3]).map(drop)
     }
 
+    /// The part of the `kvm_run` page that KVM does not use.
     #[inline]
-    pub fn run(&mut self) -> Result<Exit, Error> {
-        match ioctls::run(&self.fd) {
+    pub fn mailbox(&mut self) -> &mut Mailbox {
+        // SAFETY: it lies within the mapping and apart from `kvm_run`, any bits are valid in it, and
+        // the kernel writes it only during KVM_RUN, which needs `self`.
+        unsafe { self.run.byte_add(Mailbox::OFFSET).cast().as_mut() }
+    }
+
+    /// `spare` is zeros, or what [`Mailbox::open`] returned.
+    #[inline]
+    pub fn run(&mut self, spare: [u64; 3]) -> Result<Exit, Error> {
+        match ioctls::run(&self.fd, spare) {
             // SAFETY: KVM_RUN has just succeeded.
             Ok(()) => Ok(unsafe { self.decode_exit() }),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(Exit::Interrupted),

@@ -1,28 +1,16 @@
 //! Builds the built-in guest, and names its ELF file to the VMM in `HARTBREAK_GUEST`.
 
-use std::error::Error;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::{env, fs};
 
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 
 const TARGET: &str = "riscv64gc-unknown-none-elf";
 
-type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+use super::Result;
 
-fn main() -> ExitCode {
-    println!("cargo::rerun-if-changed=build.rs");
-    if env::var("CARGO_CFG_TARGET_ARCH").as_deref() == Ok("riscv64")
-        && let Err(error) = build()
-    {
-        eprintln!("cannot build the built-in guest: {error}");
-        return ExitCode::FAILURE;
-    }
-    ExitCode::SUCCESS
-}
-
-fn build() -> Result {
+pub fn build() -> Result {
     for input in ["guest-kernel", "vsbi/src/abi", "Cargo.toml", ".cargo"] {
         println!("cargo::rerun-if-changed=../{input}");
     }

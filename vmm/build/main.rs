@@ -1,0 +1,30 @@
+//! Builds what the RISC-V binary carries inside it: the built-in guest, and the bridge's programs.
+
+mod bridge;
+mod guest;
+
+use std::env;
+use std::process::ExitCode;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+fn main() -> ExitCode {
+    println!("cargo::rerun-if-changed=build");
+    if env::var("CARGO_CFG_TARGET_ARCH").as_deref() != Ok("riscv64") {
+        return ExitCode::SUCCESS;
+    }
+    // Both are tried, so that one run names everything that the toolchain lacks.
+    let parts = [
+        ("the built-in guest", guest::build()),
+        ("the bridge", bridge::build()),
+    ];
+    parts
+        .into_iter()
+        .fold(ExitCode::SUCCESS, |status, (part, result)| match result {
+            Ok(()) => status,
+            Err(error) => {
+                eprintln!("cannot build {part}: {error}");
+                ExitCode::FAILURE
+            }
+        })
+}
