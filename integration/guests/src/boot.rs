@@ -82,7 +82,10 @@ extern "C" fn first() -> ! {
         hart::start_at(0, first);
         hart::stop();
     }
-    time::init(device_tree().cpus().next().unwrap().timebase_frequency() as u64);
+    let tree = device_tree();
+    let cpu = tree.cpus().next().unwrap();
+    let isa = cpu.property("riscv,isa").unwrap().as_str().unwrap();
+    time::init(cpu.timebase_frequency() as u64, isa.contains("_sstc"));
     (1..harts()).for_each(hart::wait_stopped);
     sse::EXTENSION.store(sbi::choose("transport", vsbi::abi::sse::EID), Relaxed);
     pmu::EXTENSION.store(sbi::choose("pmu", vsbi::abi::pmu::EID), Relaxed);

@@ -1,7 +1,7 @@
 //! The clock, and ways to wait.
 
 use core::arch::asm;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::{csr, sbi};
 
@@ -10,9 +10,12 @@ const SECOND: u64 = 1000 * MILLISECOND;
 /// Long enough for an emulated host on a busy machine.
 const PATIENCE: u64 = 60 * SECOND;
 
+/// A tick's length, in 65,536ths of a nanosecond.
 static TICK: AtomicU64 = AtomicU64::new(0);
+static SSTC: AtomicBool = AtomicBool::new(false);
 
-pub(crate) fn init(frequency: u64) {
+pub(crate) fn init(frequency: u64, sstc: bool) {
+    SSTC.store(sstc, Relaxed);
     TICK.store((SECOND << 16) / frequency, Relaxed);
 }
 
@@ -49,7 +52,12 @@ pub fn wait_for_interrupt(interrupts: u64) {
 pub fn sleep(nanoseconds: u64) {
     let end = csr!(time) + (nanoseconds << 16) / TICK.load(Relaxed);
     while csr!(time) < end {
-        sbi::call(sbi::TIMER, 0, [end]).unwrap();
+        // With Sstc, KVM loses a deadline set by SBI call if the host switches threads just then.
+        if SSTC.load(Relaxed) {
+            csr!(csrw stimecmp, end);
+        } else {
+            sbi::call(sbi::TIMER, 0, [end]).unwrap();
+        }
         wait_for_interrupt(csr::TIMER_INTERRUPT);
     }
 }

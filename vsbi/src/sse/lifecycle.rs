@@ -1,13 +1,14 @@
 //! What becomes of events when a hart stops or the machine resets.
 
 use super::Sse;
+use super::event::Origin;
 use super::host::{Host, Lock};
 use crate::abi::sse::State;
 
 impl<H: Host> Sse<H> {
     /// Forgets what a hart had in progress when it stopped: its enabled and running local events
     /// become unused, and it is masked. A global event that was running there is free for the other
-    /// harts. Pending events stay pending. Call [`Sse::set_stopped`] when it starts again.
+    /// harts. What the host raised stays pending. Call [`Sse::set_stopped`] when it starts again.
     pub fn stop_hart(&self, hart: usize) {
         let mut globals = self.globals.lock();
         for event in globals
@@ -24,6 +25,11 @@ impl<H: Host> Sse<H> {
         {
             event.abandon(&self.host);
             event.state = State::Unused;
+            // A host may hear of the stop late. What the guest injected meanwhile met an unused
+            // event, and must not haunt the hart's next life.
+            if event.origin() == Some(Origin::Guest) {
+                event.drop_pending(&self.host);
+            }
         }
         local.running.clear();
         (local.masked, local.stopped) = (true, true);

@@ -238,11 +238,11 @@ impl Reference {
 
     pub fn stop(&mut self, hart: usize) {
         for event in &mut self.events {
-            if event.running_on == Some(hart) {
+            if event.owner == Some(hart) && event.state >= ENABLED {
+                (event.state, event.running_on) = (UNUSED, None);
+                event.pending &= event.roams;
+            } else if event.running_on == Some(hart) {
                 event.leave();
-                event.state = event.owner.map_or(event.state, |_| UNUSED);
-            } else if event.owner == Some(hart) && event.state == ENABLED {
-                event.state = UNUSED;
             }
         }
         (self.masked[hart], self.stopped[hart]) = (true, true);

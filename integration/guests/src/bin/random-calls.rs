@@ -98,10 +98,12 @@ fn handler(frame: &mut Frame) {
     await_turn();
     let event = frame.event;
     let [sepc, flags, a6, a7] = sse::read(event, Attribute::InterruptedSepc).unwrap();
+    // When one handler follows another at once, OpenSBI passes on bits that the hart lacks.
+    let flags = flags & !(sse::flags::SPELP | sse::flags::SDT);
     let (hart, sstatus) = (frame.x[16], frame.sstatus & TrapState::BITS);
     println!("{hart}: enter {event} sstatus={sstatus:#x} sepc={sepc:#x} flags={flags:#x}");
-    // These two depend on the instruction that was interrupted, which also needs them back.
-    sse::write(event, Attribute::InterruptedA6, [66, 77]).unwrap();
+    // a6 and a7 depend on the instruction that was interrupted, which also needs them back.
+    sse::write(event, Attribute::InterruptedFlags, [flags, 66, 77]).unwrap();
     TrapState {
         sepc: 0,
         sstatus: 0,

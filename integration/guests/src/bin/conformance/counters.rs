@@ -28,6 +28,14 @@ pub fn cycles() -> Counter {
     Counter::new(event::CYCLES).unwrap()
 }
 
+/// An event for a second counter. QEMU's counters cannot both count the same one.
+pub fn second_event() -> u64 {
+    match boot::option("source") {
+        Some("perf") => event::INSTRUCTIONS,
+        _ => event::CYCLES,
+    }
+}
+
 /// Frees every counter, running or not.
 pub fn free_all() {
     let _ = pmu::call(Function::Stop, [0, pmu::all(), stop::RESET]);
@@ -222,9 +230,8 @@ fn the_snapshot_is_relative_to_the_base() {
     const UNTOUCHED: u64 = 0x5a5a;
     pmu::share_snapshot().unwrap();
     let (steady, wrapping) = (Counter(2), Counter(4));
-    for counter in [steady, wrapping] {
-        configure(counter, 0).unwrap();
-    }
+    configure(steady, 0).unwrap();
+    pmu::call(Function::ConfigMatching, [wrapping.0, 1, 0, second_event()]).unwrap();
     let values = [1 << 62, UNTOUCHED, u64::MAX, UNTOUCHED];
     for (slot, value) in SNAPSHOT.values.iter().zip(values) {
         slot.store(value, Relaxed);

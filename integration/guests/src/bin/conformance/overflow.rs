@@ -6,7 +6,7 @@ use test_guests::pmu::{self, Counter, Function, SNAPSHOT, stop};
 use test_guests::sse::{self, EventId};
 use test_guests::{hart, time};
 
-use crate::counters::{cycles, free_all};
+use crate::counters::{cycles, free_all, second_event};
 use crate::log::{self, entered, left};
 
 checks! {
@@ -49,6 +49,10 @@ fn work_until_handled() {
     log::await_steps(&[entered(OVERFLOW, hart::id())]);
 }
 
+fn second_counter() -> Counter {
+    Counter::new(second_event()).unwrap()
+}
+
 fn armed(period: u64) -> Counter {
     let counter = cycles();
     counter.arm(period).unwrap();
@@ -74,7 +78,7 @@ fn the_snapshot_names_the_counter() {
         BITMAP.store(SNAPSHOT.overflowed.load(Relaxed), Relaxed);
         log::note(frame);
     });
-    let (first, second) = (cycles(), cycles());
+    let (first, second) = (cycles(), second_counter());
     for (slow, fast) in [(first, second), (second, first)] {
         slow.arm(NEVER).unwrap();
         fast.arm(PERIOD).unwrap();
@@ -131,7 +135,7 @@ fn it_waits_while_its_handler_runs() {
     sse::listen(OVERFLOW, |frame| {
         log::around(frame, || {
             if FIRST.swap(false, Relaxed) {
-                armed(PERIOD);
+                second_counter().arm(PERIOD).unwrap();
                 work_until_pending();
             }
         });
@@ -155,7 +159,8 @@ fn stopping_the_counter_takes_it_back() {
 }
 
 fn stopping_another_counter_does_not() {
-    let other = armed(NEVER);
+    let other = second_counter();
+    other.arm(NEVER).unwrap();
     overflow_until(|| {
         other.stop(0).unwrap();
         sse::listen(OVERFLOW, log::note);
@@ -166,7 +171,7 @@ fn a_stopped_counter_never_overflows() {
     let counter = armed(20 * PERIOD);
     counter.stop(0).unwrap();
     sse::listen(OVERFLOW, log::note);
-    let clock = cycles();
+    let clock = second_counter();
     clock.start(0, 0).unwrap();
     work_until("its time has passed", || clock.read() > 40 * PERIOD);
     free_all();
