@@ -66,12 +66,11 @@ pub fn run(options: &RunOptions) -> Result<Ending, Error> {
         initrd: options.initrd.as_deref().map(Initrd::open).transpose()?,
         cmdline: options.cmdline.clone(),
     };
-    let signals = control::Signals::catch().map_err(|error| Error::Host("catch signals", error))?;
     let socket = options.qmp.as_deref().map(qmp::Socket::bind).transpose()?;
     let (machine, vcpus, dtb) = Machine::new(options, boot)?;
     if let Some(path) = &options.dump_dtb {
         std::fs::write(path, dtb).map_err(|error| Error::Write(path.clone(), error))?;
         return Ok(Ending::Quit);
     }
-    control::run(machine, vcpus, socket, signals)
+    control::run(machine, vcpus, socket)
 }

@@ -14,14 +14,16 @@ char licence_name[] SECTION("license") = "GPL and additional rights";
 
 static void *(*const map_lookup_elem)(void *map, const void *key) = (void *)1;
 static long (*const probe_write_user)(word to, const void *from, word size) = (void *)36;
-static long (*const probe_read_kernel)(void *to, word size, word from) = (void *)113;
 static long (*const send_signal_thread)(word signal) = (void *)117;
 static const char *(*const get_current_task_btf)(void) = (void *)158;
 static const word *(*const task_pt_regs)(const char *task) = (void *)175;
+// The kernel function bpf_rdonly_cast, once the installer has patched the calls. It lets plain
+// loads read an address, safely and far faster than a helper would.
+static const word *(*const rdonly_cast)(word address, word type) = (void *)0x7ea5ca57;
 
 // Filled in by the installer (see settings.rs), the offsets from the running kernel's BTF.
 const volatile struct {
-    word key, call_signal, overflow_signal;
+    word key, call_signal, overflow_signal, type_of_words;
     word task_notifier, task_signals, task_sleeps, task_preemptions;
     word trap_cause;
     word vcpu_notifier, vcpu_a0, vcpu_pc, vcpu_mode, vcpu_sstatus, vcpu_sepc;
@@ -35,8 +37,9 @@ enum { HART_START = 0, HART_STOP = 1, BASE_PROBE = 3, SIGNAL_TRIES = 4096 };
 struct call {
     word regs[ARGUMENTS], late;
 };
+// Padded, because the kernel copies fewer than nine words byte by byte.
 struct mirror {
-    word valid, pc, mode, a6, a7, sstatus, sepc;
+    word valid, pc, mode, a6, a7, sstatus, sepc, padding[2];
 };
 #define CALL_AT(syscall) ((syscall)[A4])
 #define MIRROR_AT(syscall) ((syscall)[A4] + sizeof(struct call))
@@ -52,6 +55,11 @@ struct {
 
 INLINE word field(const char *task, word offset) {
     return *(const volatile word *)(task + offset);
+}
+
+// Up to 32 words of kernel memory.
+INLINE const word *at(word address) {
+    return rdonly_cast(address, settings.type_of_words);
 }
 
 INLINE word switches(const char *task) {
@@ -88,21 +96,19 @@ int hartbreak_call(const word *tracepoint) {
     last->task = (word)task;
     last->switches = switches(task);
 
-    struct call call;
-    probe_read_kernel(&call.regs[A6], 2 * sizeof(word), vcpu + settings.vcpu_a0 + A6 * sizeof(word));
-    const word extension = call.regs[A7], function = call.regs[A6];
-    const int probe = extension == BASE && function == BASE_PROBE;
-    if (extension != SSE && !probe && !(extension == HSM && function <= HART_STOP))
+    const word *guest = at(vcpu + settings.vcpu_a0);
+    const word extension = guest[A7], function = guest[A6];
+    const int wanted = extension == SSE || (extension == HSM && function <= HART_STOP) ||
+                       (extension == BASE && function == BASE_PROBE && guest[A0] == SSE);
+    if (!wanted || *at(tracepoint[0] + settings.trap_cause) != ECALL_FROM_GUEST)
         return 0;
-    word cause = 0;
-    probe_read_kernel(&cause, sizeof(cause), tracepoint[0] + settings.trap_cause);
-    probe_read_kernel(call.regs, A6 * sizeof(word), vcpu + settings.vcpu_a0);
-    if (cause != ECALL_FROM_GUEST || (probe && call.regs[A0] != SSE))
-        return 0;
+    struct call call = {
+        .regs = {guest[A0], guest[A1], guest[A2], guest[A3], guest[A4], guest[A5], function, extension},
+        .late = 1,
+    };
 
     // With a signal pending, KVM gives its own answer and then returns to us instead of the guest.
     // The kernel may send the signal by interrupting itself, so wait here until it has.
-    call.late = 1;
     for (int tries = 0; tries < SIGNAL_TRIES; tries++) {
         send_signal_thread(settings.call_signal);
         if (field(task, settings.task_signals) >> (settings.call_signal - 1) & 1) {
@@ -134,15 +140,16 @@ int hartbreak_regs(const word *tracepoint) {
     if (!syscall || ((int)tracepoint[1] != -EINTR && (unsigned)tracepoint[0] != KVM_EXIT_SBI))
         return 0;
 
-    struct mirror mirror = {.valid = 1};
-    probe_read_kernel(&mirror.pc, sizeof(word), vcpu + settings.vcpu_pc);
-    probe_read_kernel(&mirror.sstatus, sizeof(word), vcpu + settings.vcpu_sstatus);
-    probe_read_kernel(&mirror.sepc, sizeof(word), vcpu + settings.vcpu_sepc);
-    // An SBI exit tells the VMM the rest by itself.
-    if (tracepoint[1]) {
-        probe_read_kernel(&mirror.mode, sizeof(word), vcpu + settings.vcpu_mode);
-        probe_read_kernel(&mirror.a6, 2 * sizeof(word), vcpu + settings.vcpu_a0 + A6 * sizeof(word));
-    }
+    const word *guest = at(vcpu + settings.vcpu_a0);
+    const struct mirror mirror = {
+        .valid = 1,
+        .pc = *at(vcpu + settings.vcpu_pc),
+        .mode = *at(vcpu + settings.vcpu_mode),
+        .a6 = guest[A6],
+        .a7 = guest[A7],
+        .sstatus = *at(vcpu + settings.vcpu_sstatus),
+        .sepc = *at(vcpu + settings.vcpu_sepc),
+    };
     probe_write_user(MIRROR_AT(syscall), &mirror, sizeof(mirror));
     return 0;
 }

@@ -12,8 +12,6 @@ use aya::{Ebpf, EbpfLoader};
 use super::{Lease, lease, settings};
 use crate::vm::kvm;
 
-static PROGRAMS: &[u8] = aya::include_bytes_aligned!(env!("HARTBREAK_BRIDGE"));
-
 /// Each program, and what it hooks.
 const TRACEPOINTS: [(&str, &str); 2] = [
     ("hartbreak_call", "kvm_exit"),
@@ -211,12 +209,12 @@ fn refusal(hook: &'static str, error: &dyn std::error::Error) -> Error {
     )
 }
 
-fn load(settings: &[u64]) -> Result<Ebpf, Error> {
+fn load(fitted: &settings::Fitted) -> Result<Ebpf, Error> {
     let _jit = Jit::turn_on()?;
     let programs = EbpfLoader::new()
         .btf(None)
-        .override_global("settings", settings, true)
-        .load(PROGRAMS);
+        .override_global("settings", &fitted.settings[..], true)
+        .load(&fitted.object);
     let mut programs = programs.map_err(|error| refusal("KVM", &error))?;
     for tracepoint in TRACEPOINTS {
         with_program(&mut programs, tracepoint, |program: &mut RawTracePoint| {

@@ -14,9 +14,10 @@ pub struct Mailbox {
     late: u64,
     mirrored: u64,
     mirror: Mirror,
+    _padding: [u64; 2],
 }
 
-/// Registers as `KVM_RUN` returned. After an SBI exit, `mode`, `a6` and `a7` are left out.
+/// Registers as `KVM_RUN` returned.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Mirror {

@@ -1,4 +1,4 @@
-//! The constants that fit the BPF programs to the running kernel, found in its BTF.
+//! Fits the BPF programs to the running kernel, by what its BTF says.
 
 use std::path::Path;
 
@@ -24,9 +24,27 @@ const MEMBERS: [&str; 11] = [
     "kvm_vcpu.arch.guest_csr.vsepc",
 ];
 
-pub(super) fn for_this_kernel() -> Result<Vec<u64>, Error> {
+static PROGRAMS: &[u8] = include_bytes!(env!("HARTBREAK_BRIDGE"));
+
+/// A call to the helper that `hooks.bpf.c` invents to stand for `bpf_rdonly_cast`.
+const PLACEHOLDER_CALL: [u8; 8] = [0x85, 0x00, 0, 0, 0x57, 0xca, 0xa5, 0x7e];
+/// A call to a kernel function, less its BTF ID. aya cannot make one.
+const KERNEL_CALL: [u8; 4] = [0x85, 0x20, 0, 0];
+
+pub(super) struct Fitted {
+    pub object: Vec<u8>,
+    /// The value of the programs' `settings`.
+    pub settings: Vec<u64>,
+}
+
+pub(super) fn for_this_kernel() -> Result<Fitted, Error> {
     let no_btf = |path| move |error: btf_rs::Error| Error::NoBtf(path, error.to_string());
     let mut btf = Btf::from_file(KERNEL_BTF).map_err(no_btf(KERNEL_BTF))?;
+    let cast = id(&btf, "bpf_rdonly_cast", |found| {
+        matches!(found, Type::Func(_))
+    })?;
+    // Any structure of nothing but words would do.
+    let words = id(&btf, "pt_regs", |found| matches!(found, Type::Struct(_)))?;
     // A module has a `refcnt`, and code that is built in has none.
     if Path::new("/sys/module/kvm/refcnt").exists() {
         btf = Btf::from_split_file(MODULE_BTF, &btf).map_err(no_btf(MODULE_BTF))?;
@@ -35,12 +53,26 @@ pub(super) fn for_this_kernel() -> Result<Vec<u64>, Error> {
     let offsets = MEMBERS
         .iter()
         .map(|path| offset(&btf, path).ok_or(Error::MissingSymbol(path)));
-    [KEY]
-        .into_iter()
-        .chain(signals)
-        .map(Ok)
-        .chain(offsets)
-        .collect()
+    let constants = [KEY].into_iter().chain(signals).chain([words.into()]);
+    let settings = constants.map(Ok).chain(offsets).collect::<Result<_, _>>()?;
+
+    let mut object = PROGRAMS.to_vec();
+    for instruction in object
+        .chunks_exact_mut(8)
+        .filter(|instruction| **instruction == PLACEHOLDER_CALL)
+    {
+        instruction.copy_from_slice(&[KERNEL_CALL, cast.to_le_bytes()].concat());
+    }
+    Ok(Fitted { object, settings })
+}
+
+fn id(btf: &Btf, name: &'static str, is_kind: fn(&Type) -> bool) -> Result<u32, Error> {
+    let mut ids = btf.resolve_ids_by_name(name).into_iter().flatten();
+    ids.find(|&id| {
+        btf.resolve_type_by_id(id)
+            .is_ok_and(|found| is_kind(&found))
+    })
+    .ok_or(Error::MissingSymbol(name))
 }
 
 /// The byte offset of `structure.member.member`.

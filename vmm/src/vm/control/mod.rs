@@ -8,15 +8,13 @@ mod lifecycle;
 mod queries;
 mod signals;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use serde_json::Value;
-
-pub use signals::Signals;
 
 use super::Error;
 use super::kvm::Vcpu;
@@ -27,6 +25,7 @@ use crate::qmp::{self, Caller, Request, Server};
 use commands::Answer;
 use jobs::Job;
 use lifecycle::RunState;
+use signals::Signals;
 
 /// How long a VM that was told to end waits for a reader that takes nothing of its output.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -47,15 +46,13 @@ pub fn run(
     mut machine: Machine,
     vcpus: Vec<Vcpu>,
     socket: Option<qmp::Socket>,
-    signals: Signals,
 ) -> Result<Ending, Error> {
     let mut manager =
         EventManager::<Box<dyn MutEventSubscriber>>::new_with_capacity(16).map_err(loop_failed)?;
     let reports = machine.shared.reports().clone();
     // The watch is edge-triggered, so the eventfd need never be read.
     manager.add_subscriber(watch(reports.as_raw_fd(), || ()));
-    let signal = Rc::new(Cell::new(None));
-    manager.add_subscriber(signals.subscriber(signal.clone()));
+    let signals = Signals::catch(reports);
     for device in machine.shared.devices.subscribers() {
         manager.add_subscriber(device);
     }
@@ -81,12 +78,12 @@ pub fn run(
         manager
             .run_with_timeout(control.timeout())
             .map_err(loop_failed)?;
-        if let Some(number) = signal.take() {
+        if let Some(number) = signals.caught() {
             control.end(Ending::Signal(number));
         }
         control.turn();
         if let Some(ending) = control.ending.take() {
-            return control.finish(ending);
+            return control.finish(ending, signals);
         }
         if let Some((server, id)) = control.server.as_ref().zip(server_id) {
             server
@@ -162,7 +159,7 @@ impl Control<'_> {
         }
     }
 
-    fn finish(mut self, ending: Result<Ending, Error>) -> Result<Ending, Error> {
+    fn finish(mut self, ending: Result<Ending, Error>, signals: Signals) -> Result<Ending, Error> {
         for (caller, _) in std::mem::take(&mut self.jobs) {
             self.reply(
                 caller,
@@ -173,9 +170,7 @@ impl Control<'_> {
         }
         // A guest that ended by itself waits for its reader like any program; a signal can end that.
         let hurried = matches!(ending, Ok(Ending::Quit | Ending::Signal(_)));
-        if !hurried {
-            Signals::release();
-        }
+        let _still_caught = hurried.then_some(signals);
         let whole = self.machine.end(hurried.then_some(PATIENCE));
         match ending {
             Ok(Ending::PowerOff) if !whole => Err(Error::OutputLost),

@@ -1,66 +1,70 @@
-//! The signals that ask us to end, turned into events of the loop so that the end is orderly.
+//! The signals that ask us to end, turned into a wake-up of the loop so that the end is orderly.
+//!
+//! A signalfd would be simpler, but the kernel wakes whoever polls one for every signal that any
+//! thread gets, and so for every event.
 
-use std::cell::Cell;
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::mem::zeroed;
+use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
 
-use event_manager::MutEventSubscriber;
-use vmm_sys_util::signal::create_sigset;
+use crate::vm::reports::Reports;
 
-use crate::devices::watch;
+static CAUGHT: AtomicI32 = AtomicI32::new(0);
+static EVENTFD: AtomicI32 = AtomicI32::new(-1);
 
-const CAUGHT: [i32; 3] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
-
-pub struct Signals(File);
+/// When it is dropped, the signals have their former effect again.
+pub struct Signals {
+    former: [(i32, libc::sigaction); 3],
+    _reports: Arc<Reports>,
+}
 
 impl Signals {
-    /// Call it before any thread starts, so that all of them inherit the mask.
-    pub fn catch() -> io::Result<Self> {
-        // `nohup` asks us to outlive the terminal.
-        let wanted = CAUGHT
-            .into_iter()
-            .filter(|&signal| signal != libc::SIGHUP || !is_ignored(signal));
-        let set = create_sigset(&Vec::from_iter(wanted))?;
-        // SAFETY: the set is initialised, and no old one is asked for.
-        let fd = unsafe {
-            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, null_mut());
-            libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK)
-        };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the kernel has just made this descriptor for us.
-        Ok(Self(unsafe { File::from_raw_fd(fd) }))
-    }
-
-    /// Gives the signals their usual effect again.
-    pub fn release() {
-        if let Ok(set) = create_sigset(&CAUGHT) {
-            // SAFETY: the set is initialised, and no old one is asked for.
-            unsafe { libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const set, null_mut()) };
-        }
-    }
-
-    /// Leaves the number of each signal that comes in `caught`.
-    pub(super) fn subscriber(self, caught: Rc<Cell<Option<u8>>>) -> Box<dyn MutEventSubscriber> {
-        watch(self.0.as_raw_fd(), move || {
-            let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-            if (&self.0).read_exact(&mut info).is_ok() {
-                // The number is the first member, and we are little-endian.
-                caught.set(Some(info[0]));
+    /// Has the signals wake whoever watches `reports`.
+    pub fn catch(reports: Arc<Reports>) -> Self {
+        EVENTFD.store(reports.as_raw_fd(), Ordering::SeqCst);
+        // SAFETY: all zeros is a valid `sigaction`, the pointers are to live ones, and the handler
+        // is async-signal-safe. The calls cannot fail for these signals.
+        let former = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP].map(|signal| unsafe {
+            let (mut ours, mut former): (libc::sigaction, libc::sigaction) = (zeroed(), zeroed());
+            (ours.sa_sigaction, ours.sa_flags) =
+                (on_signal as *const () as usize, libc::SA_RESTART);
+            libc::sigaction(signal, &raw const ours, &raw mut former);
+            // `nohup` asks us to outlive the terminal.
+            if signal == libc::SIGHUP && former.sa_sigaction == libc::SIG_IGN {
+                libc::sigaction(signal, &raw const former, null_mut());
             }
-        })
+            (signal, former)
+        });
+        Self {
+            former,
+            _reports: reports,
+        }
+    }
+
+    /// The number of a signal that has come.
+    pub fn caught(&self) -> Option<u8> {
+        CAUGHT
+            .load(Ordering::SeqCst)
+            .try_into()
+            .ok()
+            .filter(|&number| number != 0)
     }
 }
 
-fn is_ignored(signal: i32) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and the call only fills it in.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, null_mut(), &raw mut action) == 0
-            && action.sa_sigaction == libc::SIG_IGN
+impl Drop for Signals {
+    fn drop(&mut self) {
+        for (signal, action) in &self.former {
+            // SAFETY: the kernel gave us this action.
+            unsafe { libc::sigaction(*signal, action, null_mut()) };
+        }
     }
+}
+
+extern "C" fn on_signal(signal: i32) {
+    CAUGHT.store(signal, Ordering::SeqCst);
+    // SAFETY: the eventfd outlives the handler's installation. The write cannot fail, so it leaves
+    // `errno` alone.
+    unsafe { libc::eventfd_write(EVENTFD.load(Ordering::SeqCst), 1) };
 }

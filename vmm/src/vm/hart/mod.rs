@@ -112,8 +112,14 @@ impl Hart {
             std::thread::park();
             return Ok(());
         }
-        if take(&mut self.delivery_due) {
-            self.shared.sse.deliver(self.index, &mut self.registers);
+        if take(&mut self.delivery_due)
+            && self
+                .shared
+                .sse
+                .deliver(self.index, &mut self.registers)
+                .is_some()
+        {
+            self.presence.note_entry(self.registers.get(Reg::Sepc));
         }
         self.presence.expire();
         let exit = self

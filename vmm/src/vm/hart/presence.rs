@@ -78,6 +78,8 @@ pub(super) struct Presence {
     stage: Stage,
     /// We have looked since the guest last ran.
     fresh: bool,
+    /// The `sepc` that the last handler was entered with.
+    entered_with: Option<u64>,
 }
 
 impl Presence {
@@ -91,11 +93,22 @@ impl Presence {
             marker,
             stage,
             fresh: false,
+            entered_with: None,
         }
     }
 
     pub fn expire(&mut self) {
         self.fresh = false;
+    }
+
+    pub fn note_entry(&mut self, sepc: u64) {
+        self.entered_with = Some(sepc).filter(|&sepc| sepc != 0);
+    }
+
+    /// A reset zeroes `sepc`, which completing has to read anyway. So a handler that completes with
+    /// the value it was given is its own marker, and saves an ioctl.
+    pub fn note_completion(&mut self, sepc: u64) {
+        self.fresh |= self.entered_with.take() == Some(sepc);
     }
 }
 
@@ -130,7 +143,8 @@ impl Hart {
             return Ok(());
         }
         let marker = self.presence.marker;
-        if marker.is_gone(self.registers.vcpu())? {
+        // With no other hart to start it, a hart is never reset.
+        if self.shared.links().len() > 1 && marker.is_gone(self.registers.vcpu())? {
             marker.renew(self.registers.vcpu())?;
             if self.presence.stage != Stage::Starting {
                 self.move_to(Stage::Stopped);

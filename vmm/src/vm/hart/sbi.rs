@@ -61,6 +61,9 @@ impl Hart {
     }
 
     fn serve_sse(&mut self, call: Call) -> Result<[u64; 2], kvm::Error> {
+        if call.function == sse::Function::Complete as u64 {
+            self.presence.note_completion(self.registers.get(Reg::Sepc));
+        }
         self.look_for_stop()?;
         let pc = self.traced_pc();
         let reply = self
