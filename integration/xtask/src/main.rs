@@ -1,6 +1,7 @@
 //! `cargo xtask`: builds Hartbreak for RISC-V and runs it, on an emulated host where need be.
 
 mod cache;
+mod demo;
 mod dist;
 mod host;
 mod process;
@@ -19,6 +20,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
+    /// Reach a hung hart with an event, then profile one workload by interrupt and by SSE
+    Demo(host::Host),
     /// Run the linters, the unit tests and the integration suite
     Test(suite::Suite),
     /// Measure, beside the peers
@@ -39,6 +42,7 @@ enum Task {
 
 fn run(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Demo(host) => demo::run(&host),
         Task::Test(task) => task.run(suite::Kind::Test),
         Task::Bench(task) => task.run(suite::Kind::Bench),
         Task::Host(task) => task.run(),
