@@ -15,6 +15,11 @@ pub fn counted() -> bool {
     env::var("HARTBREAK_COUNTED").is_ok_and(|counted| counted == "1")
 }
 
+/// Whether the host came with the bridge in.
+pub fn bridged() -> bool {
+    env::var("HARTBREAK_BRIDGED").is_ok_and(|bridged| bridged == "1")
+}
+
 /// Whether `--long` was given, for tests that have a quick and a thorough size.
 pub fn long() -> bool {
     env::var_os("HARTBREAK_LONG").is_some()

@@ -125,6 +125,7 @@ impl Table {
             (profile, true) => format!("emulated {profile} host, counted"),
             (profile, false) => format!("emulated {profile} host, wall clock"),
         };
-        println!("\n{} ({source})\n\n{table}\n", self.title);
+        let bridge = if place::bridged() { ", bridge in" } else { "" };
+        println!("\n{} ({source}{bridge})\n\n{table}\n", self.title);
     }
 }

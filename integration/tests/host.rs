@@ -34,6 +34,21 @@ mod on_every_profile {
     }
 }
 
+mod on_server {
+    mod with_and_without_bridge {
+        use integration::{Process, hartbreak, not_run, place};
+
+        #[test]
+        fn has_the_bridge_only_when_asked() {
+            if place::profile() == "native" {
+                not_run("the bridge on a real machine is its owner's choice");
+            }
+            let status = Process::run(&mut hartbreak(&["bridge", "status"]));
+            assert_eq!(status.status.success(), place::bridged(), "{status}");
+        }
+    }
+}
+
 mod outside {
     use integration::{Process, outside};
 

@@ -12,7 +12,7 @@ async def main(socket: str) -> None:
     client.register_listener(changes)
     await client.connect(socket)
     assert client.greeting is not None
-    assert client.greeting.QMP.version["package"].startswith("hartbreak")
+    assert str(client.greeting.QMP.version["package"]).startswith("hartbreak")
 
     await client.execute("stop")
     assert (await changes.get())["event"] == "STOP"

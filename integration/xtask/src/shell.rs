@@ -20,7 +20,7 @@ pub struct OnHost {
     /// Use the binary that users get, in place of the quicker build
     #[arg(long)]
     dist: bool,
-    /// Build nothing, and leave hartbreak off the path
+    /// Build nothing, and leave hartbreak and its bridge out
     #[arg(long, conflicts_with = "dist")]
     no_build: bool,
     /// Build the small guests too, into $HARTBREAK_FILES/guests
@@ -47,6 +47,7 @@ impl OnHost {
             );
             self.command.push("bash".into());
         }
+        self.host.bridge &= !self.no_build;
         let stage = match (self.no_build, self.dist) {
             (true, _) => Stage::empty()?,
             (_, true) => Stage::with_hartbreak("dist")?,

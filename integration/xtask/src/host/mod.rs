@@ -16,7 +16,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use clap::Args;
+use clap::{ArgAction, Args};
 use tempfile::TempDir;
 
 pub use self::machine::{Machine, Profile};
@@ -39,6 +39,9 @@ pub struct Host {
     /// The host's Linux
     #[arg(long, value_enum, default_value_t)]
     pub kernel: Kernel,
+    /// Leave the bridge out of an emulated host
+    #[arg(long = "no-bridge", action = ArgAction::SetFalse)]
+    pub bridge: bool,
 }
 
 /// Something to run on a host, as root, in the current folder.
@@ -93,15 +96,12 @@ impl Job<'_> {
 impl Host {
     /// Whether this machine stands in for it.
     pub fn runs_natively(&self) -> bool {
-        is_native() && *self == Self::default()
+        is_native() && self.machine == Machine::default() && self.kernel == Kernel::default()
     }
 
     /// A few words for reports.
     pub fn label(&self) -> String {
-        if self.runs_natively() {
-            return "native".into();
-        }
-        let mut label = self.machine.profile.name().to_owned();
+        let mut label = self.profile().to_owned();
         if self.kernel == Kernel::Unstable {
             label += ", Linux 7";
         }
@@ -111,7 +111,27 @@ impl Host {
         if let Some(cpus) = self.machine.cpus {
             label += &format!(", {cpus} CPU");
         }
+        if self.bridge {
+            label += ", bridged";
+        }
         label
+    }
+
+    fn profile(&self) -> &'static str {
+        if self.runs_natively() {
+            "native"
+        } else {
+            self.machine.profile.name()
+        }
+    }
+
+    /// Sets up now all that [`Self::run`] would set up on first use.
+    pub fn prepare(&self) -> Result<()> {
+        if !self.runs_natively() {
+            Emulator::get()?;
+            self.kernel.initramfs()?;
+        }
+        self.environment().map(drop)
     }
 
     /// Says so if it is emulated.
@@ -178,16 +198,13 @@ impl Host {
 
     /// The lines that tell a job where it runs and where things are.
     fn environment(&self) -> Result<String> {
-        let profile = if self.runs_natively() {
-            "native"
-        } else {
-            self.machine.profile.name()
-        };
+        let profile = self.profile();
         Ok(format!(
             "export PATH=\"$HARTBREAK_FILES/bin:$PATH\" PYTHONPATH={} HARTBREAK_PROFILE={profile} \
-             HARTBREAK_COUNTED={} HARTBREAK_LINUX={} HARTBREAK_DEBIAN={}\n",
+             HARTBREAK_COUNTED={} HARTBREAK_BRIDGED={} HARTBREAK_LINUX={} HARTBREAK_DEBIAN={}\n",
             quote(parts::python_path()?)?,
             u8::from(self.machine.counted),
+            u8::from(self.bridge),
             quote(Kernel::Stable.files()?)?,
             quote(parts::root()?)?,
         ))
@@ -239,6 +256,9 @@ impl Host {
             quote(env::var_os("TERM").unwrap_or("linux".into()))?,
             quote(current)?,
         )?;
+        if self.bridge {
+            setup += "/opt/hartbreak/bin/hartbreak bridge install\n";
+        }
         fs::write(dir.join("setup"), setup)?;
         Ok(qemu)
     }

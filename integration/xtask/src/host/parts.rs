@@ -92,7 +92,13 @@ pub struct Emulator(Programs);
 impl Emulator {
     pub fn get() -> Result<Self> {
         let packages = ["qemu-system-riscv", "qemu-user"];
-        Programs::get("emulator", "bookworm-backports", &packages).map(Self)
+        // Debian 12 has no riscv64 port.
+        let suite = if ARCH == "riscv64" {
+            UNSTABLE
+        } else {
+            "bookworm-backports"
+        };
+        Programs::get("emulator", suite, &packages).map(Self)
     }
 
     /// The emulator of whole machines, with no default device.

@@ -18,7 +18,7 @@ pub use self::place::Kind;
 use self::place::Place;
 use self::runner::{Case, Runner};
 use self::tally::Tally;
-use crate::host;
+use crate::host::{self, Host};
 use crate::stage::{self, Stage};
 use crate::toolchain::{LINUX, workspace};
 
@@ -66,7 +66,7 @@ impl Suite {
             if kind == Kind::Test && self.wants_unit_tests() {
                 cases.extend(unit_tests(&stage, &tally)?);
             }
-            self.run_cases(&stage, &tally, cases, kind);
+            self.run_cases(&stage, &tally, cases, kind)?;
         }
         Ok(tally.finish())
     }
@@ -132,8 +132,9 @@ impl Suite {
         Ok(cases)
     }
 
-    fn run_cases(&self, stage: &Stage, tally: &Tally, cases: Vec<Case>, kind: Kind) {
-        let mut plan: BTreeMap<Place, Vec<Case>> = BTreeMap::new();
+    fn run_cases(&self, stage: &Stage, tally: &Tally, cases: Vec<Case>, kind: Kind) -> Result<()> {
+        // The flag says that each of these cases is a batch of its own.
+        let mut plan: BTreeMap<(Place, bool), Vec<Case>> = BTreeMap::new();
         for case in cases.iter().filter(|case| self.selects(&case.path())) {
             let path = case.path();
             let too_long = (place::within(&path, "long") && !self.long).then_some("needs --long");
@@ -147,8 +148,17 @@ impl Suite {
                 }
                 match too_long.or(place::obstacle(&path, &place)) {
                     Some(reason) => tally.not_run(&case.label(&place), reason),
-                    None => plan.entry(place).or_default().push(case.clone()),
+                    None => {
+                        let alone = place == Place::Outside || place::within(&path, "alone");
+                        plan.entry((place, alone)).or_default().push(case.clone());
+                    }
                 }
+            }
+        }
+        for (place, _) in plan.keys() {
+            match place {
+                Place::Outside => Host::default().prepare()?,
+                Place::On(host) => host.prepare()?,
             }
         }
         if !host::is_native() && !plan.is_empty() {
@@ -165,12 +175,8 @@ impl Suite {
             long: self.long,
             show_output,
         };
-        let batches = plan.iter().flat_map(|(place, cases)| {
-            let size = if *place == Place::Outside {
-                1
-            } else {
-                CASES_PER_BOOT
-            };
+        let batches = plan.iter().flat_map(|((place, alone), cases)| {
+            let size = if *alone { 1 } else { CASES_PER_BOOT };
             cases.chunks(size).map(move |cases| (place, cases))
         });
         let batches = Mutex::new(batches);
@@ -190,6 +196,7 @@ impl Suite {
                 });
             }
         });
+        Ok(())
     }
 }
 

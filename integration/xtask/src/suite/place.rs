@@ -59,6 +59,10 @@ pub fn places(path: &str, kind: Kind) -> Vec<Place> {
         () if within("on_linux7") => &[Kernel::Unstable],
         () => &[Kernel::Stable],
     };
+    let bridges: &[bool] = match () {
+        () if within("with_and_without_bridge") => &[false, true],
+        () => &[within("bridged")],
+    };
     let mut places = Vec::new();
     for &profile in profiles {
         for &counted in clocks {
@@ -69,7 +73,14 @@ pub fn places(path: &str, kind: Kind) -> Vec<Place> {
                     cpus: (within("one_cpu") && !counted).then_some(1),
                     memory: None,
                 };
-                places.push(Place::On(Host { machine, kernel }));
+                places.extend(bridges.iter().map(|&bridge| {
+                    let machine = machine.clone();
+                    Place::On(Host {
+                        machine,
+                        kernel,
+                        bridge,
+                    })
+                }));
             }
         }
     }
@@ -81,6 +92,9 @@ pub fn obstacle(path: &str, place: &Place) -> Option<&'static str> {
     match place {
         Place::On(host) if host::is_native() && !host.runs_natively() => {
             Some("needs an emulated host, and this machine is a real one")
+        }
+        Place::On(host) if host.runs_natively() && within(path, "alone") => {
+            Some("would change this machine's own set-up")
         }
         Place::On(host) if host.runs_natively() && within(path, "as_root") => {
             (!system::is_root()).then_some("needs root")
@@ -96,7 +110,9 @@ mod tests {
     fn labels(path: &str, kind: Kind) -> Vec<String> {
         let label = |place| match place {
             Place::Outside => "outside".into(),
-            Place::On(Host { machine, kernel }) => {
+            Place::On(Host {
+                machine, kernel, ..
+            }) => {
                 format!("{:?} {kernel:?} {}", machine.profile, machine.counted)
             }
         };

@@ -113,6 +113,11 @@ impl Runner<'_> {
                 Place::On(_) if within(&case.path(), "as_root") => String::new(),
                 Place::On(host) => host.as_user()?,
             };
+            // Only its owner installs the bridge on a real machine.
+            if matches!(place, Place::On(host) if host.bridge && host.runs_natively()) {
+                script += "{ hartbreak bridge status >/dev/null || \
+                           (echo 'needs `hartbreak bridge install`'; exit 77); } && ";
+            }
             let Case { group, function } = case;
             writeln!(
                 script,
