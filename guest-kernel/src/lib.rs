@@ -31,6 +31,7 @@ mod percpu;
 mod perf;
 mod power;
 mod preempt;
+mod ras;
 mod sbi;
 mod sched;
 mod sse;

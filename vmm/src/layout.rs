@@ -37,6 +37,11 @@ pub const UART_IRQ: u32 = 10;
 /// The clock's alarm.
 pub const RTC_IRQ: u32 = 11;
 
+/// The error sources that report memory errors take the last page of RAM.
+pub const fn ras_base(ram_end: u64) -> u64 {
+    ram_end - PAGE_SIZE
+}
+
 /// The registers of a virtio-mmio slot.
 pub const fn virtio_base(slot: u32) -> u64 {
     VIRTIO_BASE + slot as u64 * PAGE_SIZE

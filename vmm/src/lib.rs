@@ -12,8 +12,10 @@ pub mod options;
 pub mod output;
 pub mod paging;
 pub mod qmp;
+pub mod ras;
 pub mod symbols;
 pub mod sync;
 pub mod units;
+pub mod unwind;
 #[cfg_attr(not(target_arch = "riscv64"), path = "vm/foreign.rs")]
 pub mod vm;

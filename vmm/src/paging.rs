@@ -62,10 +62,7 @@ impl<'a> AddressSpace<'a> {
         for level in (0..levels).rev() {
             let bits = PAGE_BITS + INDEX_BITS * level;
             let slot = table + (address >> bits) % (1 << INDEX_BITS) * 8;
-            let entry: u64 = self
-                .memory
-                .load(GuestAddress(slot), Ordering::Relaxed)
-                .ok()?;
+            let entry = self.physical_word(slot)?;
             if entry & VALID == 0 || entry & (READ | WRITE) == WRITE {
                 return None;
             }
@@ -108,9 +105,15 @@ impl<'a> AddressSpace<'a> {
 
     /// The aligned doubleword at `address`.
     pub fn word(&self, address: u64) -> Result<u64, Unmapped> {
+        self.physical_word(self.translate(address)?)
+            .ok_or(Unmapped(address))
+    }
+
+    /// The same at an address that is translated already.
+    pub fn physical_word(&self, address: u64) -> Option<u64> {
         self.memory
-            .load(GuestAddress(self.translate(address)?), Ordering::Relaxed)
-            .map_err(|_| Unmapped(address))
+            .load(GuestAddress(address), Ordering::Relaxed)
+            .ok()
     }
 }
 

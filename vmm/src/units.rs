@@ -40,6 +40,18 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     parsed.map_err(|error| format!("{error}; write a duration like 500ms or 10s"))
 }
 
+/// A frequency like `999`, `0.5Hz` or `10k`, in hertz.
+pub fn parse_rate(text: &str) -> Result<f64, String> {
+    let text = text.to_ascii_lowercase().replace('_', "");
+    let text = text.trim().trim_end_matches("hz").trim_end_matches("/s");
+    let (number, factor) = text
+        .strip_suffix('k')
+        .map_or((text, 1.0), |number| (number, 1e3));
+    let rate = number.trim().parse().ok().map(|rate: f64| rate * factor);
+    rate.filter(|rate| rate.is_normal() && *rate > 0.0)
+        .ok_or_else(|| "write a rate above zero, like 999 or 4kHz".into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -54,6 +66,18 @@ mod tests {
         for text in ["", "0", "-1G", "lots", "1X", "99999999999G"] {
             assert!(parse_memory(text).unwrap_err().contains("512M"), "{text}");
         }
+    }
+
+    #[test]
+    fn rates_take_a_unit_or_mean_hertz() {
+        for text in ["1500", "1_500Hz", "1.5k", "1.5 kHz", "1500/s"] {
+            assert_eq!(parse_rate(text), Ok(1500.0), "{text}");
+        }
+        assert!(
+            ["0", "-1", "inf", "nan", "1,5", "fast"]
+                .iter()
+                .all(|text| parse_rate(text).is_err())
+        );
     }
 
     #[test]

@@ -21,6 +21,8 @@ pub struct Machine {
     pub memory: usize,
     /// The RAM that is the kernel's, its image included.
     pub ram: Vec<Range<usize>>,
+    /// Where the platform reports memory errors, if it does.
+    pub error_sources: Option<usize>,
     pub command_line: String,
 }
 
@@ -32,13 +34,18 @@ pub fn machine() -> &'static Machine {
 
 pub fn describe(tree: &Fdt, address: usize) {
     let root = tree.find_node("/").expect("a root node");
-    let (mut ram, mut reserved) = (Vec::new(), Vec::new());
-    let (mut cpus, mut command_line) = (None, "");
+    let (mut ram, mut reserved) = (Vec::new(), Vec::<Range<usize>>::new());
+    let (mut cpus, mut error_sources, mut command_line) = (None, None, "");
     for node in root.children() {
         match node.name {
             "cpus" => cpus = Some(node),
             "chosen" => command_line = text(node, "bootargs").unwrap_or_default(),
-            "reserved-memory" => node.children().for_each(|at| reserved.extend(ranges(at))),
+            "reserved-memory" => node.children().for_each(|at| {
+                reserved.extend(ranges(at));
+                if text(at, "compatible") == Some(vsbi::abi::ras::COMPATIBLE) {
+                    error_sources = reserved.last().map(|at| at.start);
+                }
+            }),
             _ if text(node, "device_type") == Some("memory") => ram.extend(ranges(node)),
             _ => {}
         }
@@ -76,6 +83,7 @@ pub fn describe(tree: &Fdt, address: usize) {
         sstc,
         memory,
         ram,
+        error_sources,
         command_line: command_line.into(),
     });
 }

@@ -22,8 +22,16 @@ static ALLOCATOR: Allocator = Allocator(IrqLock::new(Heap::new()));
 unsafe impl GlobalAlloc for Allocator {
     #[inline(never)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let block = self.0.lock().alloc(layout);
-        block.map_or(ptr::null_mut(), NonNull::as_ptr)
+        loop {
+            let block = self.0.lock().alloc(layout);
+            let block = block.map_or(ptr::null_mut(), NonNull::as_ptr);
+            // A block on a retired page stays allocated for ever.
+            if block.is_null()
+                || !crate::ras::touches_retired(block.addr()..block.addr() + layout.size())
+            {
+                return block;
+            }
+        }
     }
 
     #[inline(never)]

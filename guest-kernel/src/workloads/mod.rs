@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod options;
+mod ras;
 mod selftest;
 mod shares;
 mod simple;
@@ -77,6 +78,7 @@ const WORKLOADS: &[Workload] = &[
     workload("shares", "ms seconds", shares::run),
     workload("profile", "rate ms seconds", shares::profile),
     workload("hang", "watchdog", demo::hang),
+    workload("ras", "", ras::run),
     workload("panic", "handler", simple::panic),
     workload("bench-percpu", "", bench::percpu::run),
     workload("bench-pipes", "groups loops", bench::pipes::run),

@@ -69,7 +69,8 @@ pub fn listen(ids: impl Iterator<Item = EventId>, handler: fn(EventId)) -> SbiRe
 pub fn idle(_: &Options) -> Result {
     require_sse()?;
     let _events = listen(sse::offered(), |id| {
-        println!("event {id} on {}", Hart::this())
+        println!("event {id} on {}", Hart::this());
+        crate::ras::handle(id);
     })?;
     println!("idle: ready");
     sleep_for_ever()

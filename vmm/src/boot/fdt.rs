@@ -44,6 +44,14 @@ pub fn build(platform: &Platform, ram: u64, chosen: &Chosen, virtio_slots: u32) 
             fdt.property_string("device_type", "memory")?;
             fdt.property_array_u64("reg", &[RAM_BASE, ram])
         })?;
+        node(fdt, "reserved-memory", |fdt| {
+            cells(fdt, 2, 2)?;
+            fdt.property_null("ranges")?;
+            let base = crate::layout::ras_base(RAM_BASE + ram);
+            node(fdt, &format!("error-sources@{base:x}"), |fdt| {
+                crate::ras::describe(fdt, base)
+            })
+        })?;
         node(fdt, "cpus", |fdt| cpus(fdt, platform))?;
         node(fdt, "soc", |fdt| soc(fdt, platform, virtio_slots))
     })?;

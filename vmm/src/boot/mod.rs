@@ -21,7 +21,7 @@ pub(crate) use self::image::elf_header;
 pub(crate) use self::source::Source;
 use self::unpack::Packing;
 use crate::devices::Devices;
-use crate::layout::{PAGE_SIZE, RAM_BASE};
+use crate::layout::{PAGE_SIZE, RAM_BASE, ras_base};
 
 /// Why a guest cannot be loaded.
 #[derive(Debug, thiserror::Error)]
@@ -197,20 +197,25 @@ impl Boot {
         let initrd_room = initrd_len.next_multiple_of(PAGE_SIZE);
         let fdt_room = fdt::size_bound(platform, &self.cmdline).next_multiple_of(PAGE_SIZE);
         let least_end = image.end.saturating_add(initrd_room + fdt_room);
-        if least_end > ram_end {
+        let free_end = ras_base(ram_end);
+        if least_end > free_end {
             return Err(Error::TooLittleMemory {
-                needed: least_end - RAM_BASE,
+                needed: least_end - RAM_BASE + PAGE_SIZE,
             });
         }
         let top = if least_end <= 1 << 32 {
-            ram_end.min(1 << 32)
+            free_end.min(1 << 32)
         } else {
-            ram_end
+            free_end
         };
         let initrd_start = top - initrd_room;
         let fdt = initrd_start - fdt_room;
 
         let dirty = self.kernel.loaded_before.swap(true, Ordering::Relaxed);
+        if dirty {
+            // A report that the last boot left unread would keep out the next.
+            zero(memory, free_end, PAGE_SIZE)?;
+        }
         for segment in &image.segments {
             kernel.copy_to(memory, segment.address, segment.offset, segment.file_size)?;
             if dirty {

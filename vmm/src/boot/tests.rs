@@ -145,7 +145,7 @@ fn the_initrd_and_the_tree_stay_clear_of_the_bss_and_of_each_other() {
     let initrd = vec![0xab; 1 << 20];
     let (board, loaded) = load(&image(12 << 20), &initrd, 16 << 20).unwrap();
     assert!(loaded.fdt >= KERNEL_BASE + (12 << 20));
-    assert!(board.get(RAM_BASE + (15 << 20), 1 << 20) == initrd);
+    assert!(board.get(RAM_BASE + (15 << 20) - PAGE_SIZE, 1 << 20) == initrd);
     let error = load(&image(13 << 20), &initrd, 16 << 20)
         .err()
         .unwrap()

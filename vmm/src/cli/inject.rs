@@ -2,60 +2,139 @@
 
 use std::time::Duration;
 
-use super::{Result, Target, print};
+use super::{Result, Target, print, progress, storm};
 use crate::qmp::schema::{self, EventName, InjectStatus, Injected};
+use crate::qmp::tools::{MemoryError, Severity, Storm};
 use crate::units;
 
 #[derive(Debug, clap::Args)]
+#[command(group(clap::ArgGroup::new("waiting").args(["wait", "rate"])))]
 pub struct Inject {
     /// local-software, global-software, local-high-ras, global-high-ras, local-low-ras,
-    /// global-low-ras, pmu-overflow, or an event's number
-    event: EventName,
+    /// global-low-ras, pmu-overflow, an event's number, or memory-error
+    #[arg(value_parser = Subject::parse)]
+    event: Subject,
     #[command(flatten)]
     vm: Target,
-    /// The hart that takes a local event
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    hart: usize,
+    /// The hart that takes a local event [default: 0], or that met a memory error [default: none]
+    #[arg(long, value_name = "N")]
+    hart: Option<usize>,
     /// Return when the guest's handler has completed, or fail and say why it has not
     #[arg(long)]
     wait: bool,
     /// How long to wait, like 500ms or 30s [default: 5s]
-    #[arg(long, value_name = "TIME", requires = "wait", value_parser = units::parse_duration)]
+    #[arg(long, value_name = "TIME", requires = "waiting", value_parser = units::parse_duration)]
     timeout: Option<Duration>,
     /// The counter that a pmu-overflow shows as overflowed
     #[arg(long, value_name = "N")]
     counter: Option<usize>,
+    /// Raise it this many times, at a --rate or each after the last with --wait, and report
+    #[arg(long, value_name = "N", help_heading = "Storms", requires = "waiting", conflicts_with = "counter", value_parser = units::parse_number)]
+    count: Option<u64>,
+    /// Raises a second, like 500 or 10kHz
+    #[arg(long, value_name = "HZ", help_heading = "Storms", requires = "count", value_parser = units::parse_rate)]
+    rate: Option<f64>,
+    /// The guest physical address of the error
+    #[arg(long, help_heading = "Memory errors", conflicts_with_all = ["count", "counter"], value_parser = units::parse_number)]
+    address: Option<u64>,
+    /// How bad it is [default: recoverable]
+    #[arg(
+        long,
+        help_heading = "Memory errors",
+        requires = "address",
+        ignore_case = true
+    )]
+    severity: Option<Severity>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Subject {
+    Event(EventName),
+    MemoryError,
+}
+
+impl Subject {
+    fn parse(text: &str) -> std::result::Result<Self, String> {
+        match text
+            .trim()
+            .replace('_', "-")
+            .eq_ignore_ascii_case("memory-error")
+        {
+            true => Ok(Self::MemoryError),
+            false => text
+                .parse()
+                .map(Self::Event)
+                .map_err(|error| error + ", or memory-error"),
+        }
+    }
 }
 
 impl Inject {
     pub fn run(self) -> Result {
         let Self {
-            event,
             vm,
-            hart,
             wait,
-            timeout,
             counter,
-        } = self;
-        let timeout = timeout.map(|timeout| timeout.as_secs_f64());
+            rate,
+            ..
+        } = &self;
+        let timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
+        let (hart, wait) = (self.hart.unwrap_or(0), *wait);
+        let event = match (self.event, self.address) {
+            (Subject::Event(event), None) => event,
+            (Subject::MemoryError, Some(address)) => {
+                let (severity, hart) = (self.severity.unwrap_or_default(), self.hart);
+                let arguments = MemoryError {
+                    address,
+                    severity,
+                    hart,
+                    wait,
+                    timeout,
+                };
+                return show(vm.connect()?.execute("inject-memory-error", arguments)?);
+            }
+            (Subject::MemoryError, None) => {
+                return Err("memory-error needs --address, a guest physical address".into());
+            }
+            (Subject::Event(event), Some(_)) => {
+                return Err(format!("--address goes with memory-error, not with {event}").into());
+            }
+        };
+        if let Some(count) = self.count {
+            let (rate, job_id) = (*rate, Some(progress::job_id()));
+            return storm::run(
+                vm,
+                Storm {
+                    event,
+                    hart,
+                    count,
+                    rate,
+                    timeout,
+                    job_id,
+                },
+            );
+        }
         let arguments = schema::Inject {
             event,
             hart,
             wait,
             timeout,
-            counter,
+            counter: *counter,
         };
-        let reply: Injected = vm.connect()?.execute("inject-sse", arguments)?;
-        let place = reply
-            .hart
-            .map(|hart| format!(" on hart {hart}"))
-            .unwrap_or_default();
-        let outcome = match reply.status {
-            InjectStatus::Completed => "completed".to_owned(),
-            InjectStatus::Ready => "ready to run".to_owned(),
-            InjectStatus::Pending => format!("stays pending: {}", reply.desc.unwrap_or_default()),
-        };
-        let merged = if reply.merged { schema::MERGED } else { "" };
-        print(&format!("{event}{place}: {outcome}{merged}"))
+        show(vm.connect()?.execute("inject-sse", arguments)?)
     }
+}
+
+fn show(reply: Injected) -> Result {
+    let place = reply
+        .hart
+        .map(|hart| format!(" on hart {hart}"))
+        .unwrap_or_default();
+    let outcome = match reply.status {
+        InjectStatus::Completed => "completed".to_owned(),
+        InjectStatus::Ready => "ready to run".to_owned(),
+        InjectStatus::Pending => format!("stays pending: {}", reply.desc.unwrap_or_default()),
+    };
+    let merged = if reply.merged { schema::MERGED } else { "" };
+    print(&format!("{}{place}: {outcome}{merged}", reply.event))
 }

@@ -1,7 +1,11 @@
 //! The command line. Apart from `run`, `check` and `bridge`, each command is a client of the control socket.
 
+mod backtrace;
 mod inject;
+mod profile;
+mod progress;
 mod status;
+mod storm;
 
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
@@ -33,6 +37,10 @@ pub enum Command {
     Bridge(BridgeAction),
     /// Raise an event in a running VM
     Inject(inject::Inject),
+    /// Sample a running guest from outside, and list its busiest functions
+    Profile(profile::Profile),
+    /// Print every hart's stack
+    Backtrace(backtrace::Backtrace),
     /// Show a VM's state and its events
     Status(status::Status),
     /// Stop a VM's harts, devices and clock
@@ -73,6 +81,8 @@ impl Command {
             Self::Check => return verdict(vm::check()),
             Self::Bridge(action) => return verdict(vm::manage_bridge(action)?),
             Self::Inject(inject) => inject.run()?,
+            Self::Profile(profile) => profile.run()?,
+            Self::Backtrace(backtrace) => backtrace.run()?,
             Self::Status(status) => status.run()?,
             Self::Pause(vm) => vm.connect()?.run("stop")?,
             Self::Resume(vm) => vm.connect()?.run("cont")?,

@@ -8,6 +8,7 @@ mod message;
 pub mod schema;
 mod server;
 mod socket;
+pub mod tools;
 
 pub use client::{Client, ClientError};
 pub use framing::Framer;

@@ -112,6 +112,14 @@ impl Server {
             .take_descriptor(name)
     }
 
+    /// Tells one client, whose command is in progress.
+    pub fn tell(&mut self, caller: &Caller, name: &str, data: Value) {
+        if let Some(connection) = self.clients.get_mut(&caller.client) {
+            connection.send(&message::event(name, Some(data)));
+            connection.drop_if_stuck();
+        }
+    }
+
     /// Tells every client that has negotiated.
     pub fn emit(&mut self, name: &str, data: Option<Value>) {
         let event = message::event(name, data);

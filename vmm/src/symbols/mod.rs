@@ -3,6 +3,7 @@
 //! Names come from a file that we do not trust. They are made printable as they are read.
 
 mod elf;
+mod frames;
 mod map;
 mod options;
 #[cfg(test)]
@@ -14,6 +15,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+pub use frames::Frame;
 pub use options::{KernelInfo, KernelSymbols, SymbolOptions};
 
 use crate::boot::{self, Source};
@@ -26,10 +28,11 @@ const MAX_GUESSED_SIZE: u64 = 256 << 10;
 const MAX_NAME: usize = 1024;
 /// Ten times those of a kernel with every module loaded.
 const MAX_SYMBOLS: usize = 4_000_000;
-/// What `stvec` points at in Linux, the built-in guest, kvm-unit-tests and xv6.
-const TRAP_ENTRIES: [&str; 4] = [
-    "handle_exception",
+/// Where traps enter the built-in guest (two), Linux, kvm-unit-tests and xv6.
+const TRAP_ENTRIES: [&str; 5] = [
     "trap_entry",
+    "sse_entry",
+    "handle_exception",
     "exception_vectors",
     "kernelvec",
 ];

@@ -117,3 +117,22 @@ fn a_label_is_found_but_does_not_split_its_function() {
     let places = [0x120, 0x140, 0x200].map(|address| symbols.place(address).to_string());
     assert_eq!(places, ["f+0x20", "0x140", "g\\u{1b}[2J+0x0"]);
 }
+
+#[test]
+fn ra_counts_as_a_caller_only_where_a_function_has_no_frame() {
+    let symbols =
+        parse("100 t leaf\n200 t middle\n300 t outer\n400 t trap_entry\n500 t end").unwrap();
+    let names = |pc, ra, returns: &[u64]| {
+        let (ra, returns) = (Some(ra), returns.into());
+        let frames = symbols.frames(&[crate::unwind::Context { pc, ra, returns }]);
+        Vec::from_iter(frames.iter().map(|frame| symbols.function(frame))).join(" ")
+    };
+    assert_eq!(names(0x100, 0x210, &[0x310]), "leaf middle outer");
+    assert_eq!(names(0x110, 0x210, &[0x210, 0x310]), "leaf middle outer");
+    assert_eq!(names(0x120, 0x118, &[0x300, 0x310]), "leaf middle outer");
+    assert_eq!(names(0x110, 7, &[9, 0x310, 9, 9]), "leaf [unknown] outer");
+    assert_eq!(
+        names(0x110, 0x410, &[0x410, 0x300]),
+        "leaf trap_entry outer"
+    );
+}

@@ -14,6 +14,7 @@ mod machine;
 mod ram;
 mod reports;
 mod shared;
+mod stopwatch;
 mod trace;
 
 use std::io;

@@ -10,6 +10,7 @@ use super::bridge::Lease;
 use super::hart::{Link, RollCall};
 use super::ram::Ram;
 use super::reports::{Report, Reports};
+use super::stopwatch::{Stopwatch, Stopwatches};
 use super::trace::Trace;
 use crate::devices::Devices;
 use crate::doorbell::Reason;
@@ -64,6 +65,11 @@ impl Shared {
         self.devices.console().is_full() || self.trace().is_some_and(|trace| trace.output.is_full())
     }
 
+    /// Times every occurrence while there is a [`Watch`].
+    pub fn stopwatch(&self) -> Stopwatch {
+        self.sse.host().stopwatches.start()
+    }
+
     /// Has the end of every occurrence reported while the guard lives. Take it before raising.
     pub fn watch_endings(self: &Arc<Self>) -> Watch {
         self.sse.host().watchers.fetch_add(1, Ordering::SeqCst);
@@ -86,6 +92,7 @@ pub struct Harts {
     reports: Arc<Reports>,
     trace: Option<Trace>,
     watchers: AtomicUsize,
+    stopwatches: Stopwatches,
 }
 
 impl Harts {
@@ -97,6 +104,7 @@ impl Harts {
             reports,
             trace,
             watchers: AtomicUsize::new(0),
+            stopwatches: Stopwatches::default(),
         }
     }
 }
@@ -113,10 +121,11 @@ impl Host for Harts {
         if let Some(trace) = &self.trace {
             trace.notice(notice);
         }
-        if let Notice::Ended { ticket, outcome } = notice
-            && self.watchers.load(Ordering::SeqCst) > 0
-        {
-            self.reports.send(Report::Ended(ticket, outcome));
+        if self.watchers.load(Ordering::SeqCst) > 0 {
+            self.stopwatches.note(notice);
+            if let Notice::Ended { ticket, outcome } = notice {
+                self.reports.send(Report::Ended(ticket, outcome));
+            }
         }
     }
 

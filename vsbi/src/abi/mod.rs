@@ -41,6 +41,7 @@ macro_rules! numbered {
 }
 
 pub mod pmu;
+pub mod ras;
 pub mod sse;
 
 /// Set in a standard extension ID, this moves it into the experimental range, which KVM forwards.

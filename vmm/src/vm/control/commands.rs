@@ -50,6 +50,25 @@ const COMMANDS: &[(&str, Handler)] = &[
         "inject-sse",
         Handler::Full(|control, _, command| inject::sse(control, command.arguments()?)),
     ),
+    (
+        "inject-storm",
+        Handler::Full(|control, _, command| super::storm::start(control, command.arguments()?)),
+    ),
+    (
+        "inject-memory-error",
+        Handler::Full(|control, _, command| {
+            super::ras::memory_error(control, command.arguments()?)
+        }),
+    ),
+    (
+        "profile",
+        Handler::Full(|control, _, command| super::profile::start(control, command.arguments()?)),
+    ),
+    ("query-stacks", Handler::Query(super::profile::stacks)),
+    (
+        "job-cancel",
+        Handler::Full(|control, _, command| super::meter::cancel(control, command.arguments()?)),
+    ),
     ("inject-nmi", Handler::Action(inject::nmi)),
 ];
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use vsbi::abi::sse::EventId;
 use vsbi::pmu::COUNTERS;
-use vsbi::sse::{Obstacle, Origin, Outcome, Progress, Raised};
+use vsbi::sse::{Obstacle, Origin, Outcome, Progress, Raised, Ticket};
 
 use super::Control;
 use super::commands::{Answer, Result, now, value};
@@ -128,20 +128,51 @@ pub(super) fn parse_timeout(seconds: Option<f64>) -> Result<Duration> {
 }
 
 impl Control<'_> {
+    pub(super) fn check_hart(&self, hart: usize) -> Result<()> {
+        let last = self.machine.hart_count() - 1;
+        if hart <= last {
+            return Ok(());
+        }
+        Err(Error::new(format!(
+            "there is no hart {hart}: this VM has harts 0 to {last}"
+        )))
+    }
+
     pub(super) fn check_target(&self, event: EventId, hart: usize) -> Result<()> {
-        let (shared, harts) = (&self.machine.shared, self.machine.hart_count());
+        self.check_hart(hart)?;
+        let shared = &self.machine.shared;
         let problem = match shared.sse.obstacle(event, hart) {
             _ if !shared.offers_sse => "this VM runs with --disable-ext sse".to_owned(),
-            _ if hart >= harts => format!(
-                "there is no hart {hart}: this VM has harts 0 to {}",
-                harts - 1
-            ),
             Err(_) => format!(
                 "this VM does not offer the event {event}; query-sse lists those that it does"
             ),
             Ok(_) => return Ok(()),
         };
         Err(Error::new(problem))
+    }
+
+    /// Why an occurrence has not ended, unless it just has.
+    pub(super) fn why_unfinished(&self, ticket: Ticket) -> Option<String> {
+        self.machine.refresh();
+        Some(match self.machine.shared.sse.progress(ticket) {
+            // Its report is on the way.
+            Progress::Ended => return None,
+            Progress::Running(hart) => {
+                let also = self
+                    .explain(None)
+                    .map(|(_, text)| format!(", and {text}"))
+                    .unwrap_or_default();
+                format!("handler still running on hart {hart}{also}")
+            }
+            Progress::Pending(obstacle) => {
+                let reason = self
+                    .explain(obstacle)
+                    .map_or("its hart has not had a host CPU yet".into(), |(_, text)| {
+                        text
+                    });
+                format!("{reason}; it stays pending")
+            }
+        })
     }
 
     /// Why a pending event does not run now, if there is a reason: a fixed word, and a clause.
@@ -211,27 +242,8 @@ impl Job for Wait {
     }
 
     fn on_deadline(&mut self, control: &mut Control) -> jobs::Outcome {
-        control.machine.refresh();
         let (ticket, timeout) = (self.raised.ticket, self.timeout);
-        let why = match control.machine.shared.sse.progress(ticket) {
-            // Its report is on the way.
-            Progress::Ended => return None,
-            Progress::Running(hart) => {
-                let also = control
-                    .explain(None)
-                    .map(|(_, text)| format!(", and {text}"))
-                    .unwrap_or_default();
-                format!("handler still running on hart {hart}{also}")
-            }
-            Progress::Pending(obstacle) => {
-                let reason = control
-                    .explain(obstacle)
-                    .map_or("its hart has not had a host CPU yet".into(), |(_, text)| {
-                        text
-                    });
-                format!("{reason}; it stays pending")
-            }
-        };
+        let why = control.why_unfinished(ticket)?;
         self.failure(format!("did not complete in {timeout:?}: {why}"))
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::Control;
+use super::meter::Meter;
 use crate::qmp;
 use crate::vm::reports::Report;
 
@@ -19,6 +20,11 @@ pub trait Job {
 
     /// Hears every report, before the loop acts on it.
     fn on_report(&mut self, control: &mut Control, report: &Report) -> Outcome;
+
+    /// A job that has one can show its progress, and be cancelled.
+    fn meter(&mut self) -> Option<&mut Meter> {
+        None
+    }
 }
 
 impl Control<'_> {
@@ -49,7 +55,14 @@ impl Control<'_> {
                 .server
                 .as_ref()
                 .is_some_and(|server| server.borrow().is_listening(&caller));
-            match step(job.as_mut(), self) {
+            let outcome = step(job.as_mut(), self);
+            let news = job.meter().and_then(|meter| meter.news.take());
+            if let Some((server, news)) = self.server.as_ref().zip(news) {
+                server
+                    .borrow_mut()
+                    .tell(&caller, "JOB_PROGRESS", serde_json::json!(news));
+            }
+            match outcome {
                 Some(result) => self.reply(caller, result),
                 None if wanted => self.jobs.push((caller, job)),
                 None => self.reply(caller, Err(qmp::Error::new("the client has left"))),

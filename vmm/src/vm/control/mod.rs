@@ -5,8 +5,12 @@ mod inject;
 mod jobs;
 mod kernel;
 mod lifecycle;
+mod meter;
+mod profile;
 mod queries;
+mod ras;
 mod signals;
+mod storm;
 
 use std::cell::RefCell;
 use std::os::fd::AsRawFd;
@@ -98,7 +102,7 @@ fn loop_failed(error: event_manager::Error) -> Error {
 }
 
 impl Control<'_> {
-    /// For epoll: milliseconds, or -1 for no limit.
+    /// For epoll: milliseconds, or -1 for no limit. A wait too short for epoll is slept here.
     fn timeout(&self) -> i32 {
         let commands = self
             .server
@@ -107,13 +111,12 @@ impl Control<'_> {
         if commands || self.machine.shared.reports().waiting() > 0 {
             return 0;
         }
-        let milliseconds = |left: Duration| {
-            left.as_nanos()
-                .div_ceil(1_000_000)
-                .try_into()
-                .unwrap_or(i32::MAX)
-        };
-        self.time_to_next_job().map_or(-1, milliseconds)
+        self.time_to_next_job().map_or(-1, |left| {
+            if left < Duration::from_millis(1) {
+                std::thread::sleep(left);
+            }
+            left.as_millis().try_into().unwrap_or(i32::MAX)
+        })
     }
 
     fn turn(&mut self) {

@@ -14,8 +14,10 @@ mod link;
 pub mod presence;
 mod registers;
 mod roll_call;
+mod sampler;
 mod sbi;
 mod signals;
+mod timer;
 
 use std::mem::take;
 use std::sync::Arc;
@@ -30,6 +32,7 @@ pub use counters::{OverflowSource, probe_perf};
 pub use link::{Link, Reply};
 pub use registers::Registers;
 pub use roll_call::RollCall;
+pub use sampler::Tally;
 pub use signals::install_signal_handlers;
 
 use super::kvm::{self, Exit, Vcpu};
@@ -53,6 +56,7 @@ pub struct Hart {
     delivery_due: bool,
     /// The guest has registered the overflow event, so KVM's own PMU raises it too.
     takes_overflows: bool,
+    sampler: Option<Box<sampler::Sampler>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +86,7 @@ impl Hart {
             },
             delivery_due: false,
             takes_overflows: false,
+            sampler: None,
         };
         while hart.state != State::Ended {
             if let Err(error) = hart.turn() {
@@ -97,6 +102,9 @@ impl Hart {
             .vcpu()
             .immediate_exit()
             .store(0, Ordering::SeqCst);
+        if self.sampler.is_some() && signals::take(Signal::Tick) {
+            self.sample()?;
+        }
         let reasons = self.shared.link(self.index).doorbell.take();
         let (alarm, overflow) = (
             signals::take(Signal::Alarm),

@@ -14,6 +14,7 @@ use crate::vm::kvm::Vcpu;
 
 const KICK: c_int = libc::SIGUSR1;
 pub const ALARM: c_int = libc::SIGUSR2;
+pub const TICK: c_int = libc::SIGPROF;
 
 /// The signals that mean more than "look at the doorbell".
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +22,8 @@ pub const ALARM: c_int = libc::SIGUSR2;
 pub(super) enum Signal {
     /// One of our counters may have overflowed.
     Alarm = ALARM,
+    /// The profiler wants a sample.
+    Tick = TICK,
     BridgedCall = CALL_SIGNAL,
     /// A counter of KVM's own PMU has overflowed.
     KvmOverflow = OVERFLOW_SIGNAL,
@@ -33,12 +36,15 @@ thread_local! {
 }
 
 pub fn install_signal_handlers() -> std::io::Result<()> {
-    let all = [KICK, ALARM, CALL_SIGNAL, OVERFLOW_SIGNAL];
-    for signal in all {
+    catch(&[KICK, ALARM, CALL_SIGNAL, OVERFLOW_SIGNAL])
+}
+
+pub(super) fn catch(all: &[c_int]) -> std::io::Result<()> {
+    for &signal in all {
         register_signal_handler(signal, on_signal)?;
     }
     // Our parent may have left them blocked, and threads inherit that.
-    let all = vmm_sys_util::signal::create_sigset(&all)?;
+    let all = vmm_sys_util::signal::create_sigset(all)?;
     // SAFETY: the set is initialised, and no old one is asked for.
     unsafe { libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const all, null_mut()) };
     Ok(())
@@ -46,8 +52,8 @@ pub fn install_signal_handlers() -> std::io::Result<()> {
 
 extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`. A process cannot send a code above 0, so a
-    // stray `kill` does not pass for the bridge. A stray alarm is harmless.
-    if unsafe { (*info).si_code } > 0 || signal == ALARM {
+    // stray `kill` does not pass for the bridge. A stray alarm or tick is harmless.
+    if unsafe { (*info).si_code } > 0 || matches!(signal, ALARM | TICK) {
         RECEIVED.with(|received| received.fetch_or(1 << signal, Ordering::Relaxed));
     }
     cut_run_short();

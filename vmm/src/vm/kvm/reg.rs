@@ -30,6 +30,9 @@ impl RegId {
     pub const SSTATUS: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, sstatus);
     pub const SEPC: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, sepc);
     pub const STVEC: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, stvec);
+    pub const SCAUSE: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, scause);
+    pub const STVAL: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, stval);
+    pub const SATP: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, satp);
     pub const IPRIO1H: Self = field!(AIA_CSR, kvm_riscv_aia_csr, iprio1h);
     pub const SSTATEEN0: Self = field!(STATEEN_CSR, kvm_riscv_smstateen_csr, sstateen0);
     pub const STEAL_TIME_PAGE: Self = field!(STA, kvm_riscv_sbi_sta, shmem_lo);

@@ -1,0 +1,98 @@
+//! Running a long command: a line of progress on a terminal, and Ctrl-C to end it early.
+
+use std::io::{IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Target;
+use crate::qmp::tools::{JobId, JobProgress};
+use crate::qmp::{Client, ClientError};
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// A line on standard error that is rewritten in place, and erased when dropped.
+pub struct Line {
+    visible: bool,
+}
+
+impl Line {
+    pub fn new() -> Self {
+        Self {
+            visible: std::io::stderr().is_terminal(),
+        }
+    }
+
+    pub fn show(&self, text: &str) {
+        if self.visible {
+            // Nothing depends on it.
+            let _ = std::io::stderr()
+                .write_all(format!("\r{}\x1b[K", crate::log::printable(text)).as_bytes());
+        }
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.show("");
+    }
+}
+
+/// A `job-id` that no other client has.
+pub fn job_id() -> String {
+    let now = std::time::SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default();
+    format!("hartbreak-{}-{}", std::process::id(), now.subsec_nanos())
+}
+
+/// Runs a command whose arguments have a `job-id`. `describe` words each report of its progress.
+/// SIGINT or SIGTERM cancels the job, which then replies with what it has; a second one ends us.
+pub fn follow<T: DeserializeOwned>(
+    vm: &Target,
+    client: &mut Client,
+    command: &str,
+    arguments: impl Serialize,
+    mut describe: impl FnMut(JobProgress) -> String,
+) -> Result<T, ClientError> {
+    catch_interrupts();
+    let line = Line::new();
+    client.execute_watching(command, arguments, |event| {
+        let Some(progress) = JobProgress::deserialize(&event["data"])
+            .ok()
+            .filter(|_| event["event"] == "JOB_PROGRESS")
+        else {
+            return;
+        };
+        let (id, percent) = (
+            progress.id.clone(),
+            progress.done.saturating_mul(100) / progress.total.max(1),
+        );
+        line.show(&format!(
+            "{percent:3}%  {}  (Ctrl-C ends it early)",
+            describe(progress)
+        ));
+        if INTERRUPTED.swap(false, Ordering::Relaxed) {
+            // This connection is busy until the reply. If the job has ended meanwhile, all is well.
+            let _ = vm.connect().and_then(|mut other| {
+                other.execute::<serde_json::Value>("job-cancel", JobId { id })
+            });
+        }
+    })
+}
+
+fn catch_interrupts() {
+    extern "C" fn note(_: libc::c_int) {
+        INTERRUPTED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: all zeros is a valid `sigaction`, and the handler only stores to an atomic.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = note as *const () as usize;
+        action.sa_flags = libc::SA_RESETHAND | libc::SA_RESTART;
+        for signal in [libc::SIGINT, libc::SIGTERM] {
+            libc::sigaction(signal, &raw const action, std::ptr::null_mut());
+        }
+    }
+}

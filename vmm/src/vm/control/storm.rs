@@ -1,0 +1,222 @@
+//! `inject-storm`: many raises of one event, and an account of them all.
+
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use vsbi::abi::sse::EventId;
+use vsbi::sse::{Notice, Origin, Outcome, Ticket};
+
+use super::Control;
+use super::commands::{Answer, Result, value};
+use super::inject::parse_timeout;
+use super::jobs::{self, Job};
+use super::meter::{self, Meter};
+use crate::qmp::Error;
+use crate::qmp::tools::{self, Percentiles, StormReport};
+use crate::vm::reports::Report;
+use crate::vm::shared::Watch;
+use crate::vm::stopwatch::Stopwatch;
+
+const MAX_RATE: f64 = 1_000_000.0;
+
+pub fn start(control: &mut Control, arguments: tools::Storm) -> Result {
+    let tools::Storm {
+        event,
+        hart,
+        count,
+        rate,
+        timeout,
+        job_id,
+    } = arguments;
+    control.check_target(event.0, hart)?;
+    if count == 0 {
+        return Err(Error::new("the count must be at least 1"));
+    }
+    let meter = Meter::new(control, job_id)?;
+    // Two significant digits, in a few pages of memory however long the storm is.
+    let histogram = || Histogram::new(2).map_err(Error::new);
+    let now = Instant::now();
+    control.machine.refresh();
+    Ok(Answer::Later(Box::new(Storm {
+        event: event.0,
+        hart,
+        count,
+        period: rate.map(|rate| meter::period(rate, MAX_RATE)).transpose()?,
+        timeout: parse_timeout(timeout)?,
+        began: now,
+        next: now,
+        last_step: now,
+        open: Vec::new(),
+        report: StormReport::default(),
+        entry: histogram()?,
+        completion: histogram()?,
+        meter,
+        stopwatch: control.machine.shared.stopwatch(),
+        _watch: control.machine.shared.watch_endings(),
+    })))
+}
+
+struct Storm {
+    event: EventId,
+    hart: usize,
+    count: u64,
+    /// Without one, each raise waits for the last one's handler.
+    period: Option<Duration>,
+    timeout: Duration,
+    began: Instant,
+    next: Instant,
+    /// The last raise or completion, from which the timeout runs.
+    last_step: Instant,
+    /// The occurrences that have not ended: one running and one pending at most.
+    open: Vec<Occurrence>,
+    report: StormReport,
+    entry: Histogram<u64>,
+    completion: Histogram<u64>,
+    meter: Meter,
+    stopwatch: Stopwatch,
+    _watch: Watch,
+}
+
+struct Occurrence {
+    ticket: Ticket,
+    /// `None` if somebody else raised it, and we only merged into it.
+    raised: Option<Instant>,
+}
+
+impl Storm {
+    /// When the next raise is due, unless we are waiting for a handler.
+    fn next_raise(&self) -> Option<Instant> {
+        let free = self.period.is_some() || self.open.is_empty();
+        (free && self.report.raised < self.count).then_some(self.next)
+    }
+
+    fn raise(&mut self, control: &Control) -> Result<()> {
+        let now = Instant::now();
+        let raised = control
+            .machine
+            .shared
+            .sse
+            .raise(self.event, self.hart, Origin::Host)
+            .map_err(Error::new)?;
+        self.report.raised += 1;
+        self.report.merged += u64::from(raised.merged);
+        self.report.pending += u64::from(!raised.merged);
+        self.report.seconds = (now - self.began).as_secs_f64();
+        if !self.open.iter().any(|open| open.ticket == raised.ticket) {
+            self.open.push(Occurrence {
+                ticket: raised.ticket,
+                raised: (!raised.merged).then_some(now),
+            });
+        }
+        // Making up for a long delay in a burst would merge raises by no fault of the guest.
+        self.next = now.max(self.next + self.period.unwrap_or_default());
+        self.last_step = now;
+        Ok(())
+    }
+
+    fn account(&mut self) {
+        for (notice, at) in self.stopwatch.read() {
+            let (Notice::Entered { ticket, .. } | Notice::Ended { ticket, .. }) = notice;
+            let Some(index) = self.open.iter().position(|open| open.ticket == ticket) else {
+                continue;
+            };
+            let raised = self.open[index].raised;
+            if matches!(notice, Notice::Ended { .. }) {
+                self.open.remove(index);
+                self.last_step = self.last_step.max(at);
+            }
+            let Some(raised) = raised else { continue };
+            let (latency, report) = (
+                (at - raised).as_nanos().try_into().unwrap_or(u64::MAX),
+                &mut self.report,
+            );
+            // Recording fails only for a latency of centuries.
+            match notice {
+                Notice::Entered { .. } => {
+                    (report.pending, report.delivered) = (report.pending - 1, report.delivered + 1);
+                    let _ = self.entry.record(latency);
+                }
+                Notice::Ended { outcome, .. } => match outcome {
+                    Outcome::Completed(_) => {
+                        report.completed += 1;
+                        let _ = self.completion.record(latency);
+                    }
+                    Outcome::Dropped => {
+                        (report.pending, report.dropped) = (report.pending - 1, report.dropped + 1)
+                    }
+                    Outcome::Abandoned(_) => {}
+                },
+            }
+        }
+    }
+
+    fn finish(&mut self) -> jobs::Outcome {
+        self.account();
+        self.report.entry_ns = percentiles(&self.entry);
+        self.report.completion_ns = percentiles(&self.completion);
+        Some(value(&self.report))
+    }
+
+    fn step(&mut self, control: &mut Control) -> jobs::Outcome {
+        self.account();
+        if self.meter.cancelled || self.report.raised == self.count && self.open.is_empty() {
+            return self.finish();
+        }
+        let now = Instant::now();
+        match (self.next_raise(), self.open.first()) {
+            (Some(due), _) if due <= now => {
+                if let Err(error) = self.raise(control) {
+                    return Some(Err(error));
+                }
+            }
+            (None, Some(oldest)) if self.last_step + self.timeout <= now => {
+                self.report.stuck = control.why_unfinished(oldest.ticket);
+                if self.report.stuck.is_some() {
+                    return self.finish();
+                }
+            }
+            _ => {}
+        }
+        self.meter.show(self.report.raised, self.count, || None);
+        None
+    }
+}
+
+impl Job for Storm {
+    fn deadline(&self) -> Option<Instant> {
+        self.meter
+            .deadline(self.next_raise().unwrap_or(self.last_step + self.timeout))
+    }
+
+    fn on_deadline(&mut self, control: &mut Control) -> jobs::Outcome {
+        self.step(control)
+    }
+
+    fn on_report(&mut self, control: &mut Control, report: &Report) -> jobs::Outcome {
+        match report {
+            Report::Ended(..) => self.step(control),
+            Report::PowerOff { .. } | Report::Fault(_) | Report::Quit => {
+                self.report.stuck = Some("the guest has ended".into());
+                self.finish()
+            }
+            _ => None,
+        }
+    }
+
+    fn meter(&mut self) -> Option<&mut Meter> {
+        Some(&mut self.meter)
+    }
+}
+
+fn percentiles(histogram: &Histogram<u64>) -> Option<Percentiles> {
+    let [min, p50, p90, p99, p999, max] =
+        [0.0, 0.5, 0.9, 0.99, 0.999, 1.0].map(|q| histogram.value_at_quantile(q));
+    (!histogram.is_empty()).then_some(Percentiles {
+        min,
+        p50,
+        p90,
+        p99,
+        p999,
+        max,
+    })
+}

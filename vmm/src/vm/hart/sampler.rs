@@ -1,0 +1,209 @@
+//! Looking at what a hart is doing, once or at a steady rate.
+//!
+//! The hart's own thread takes each sample when its timer's signal has ended `KVM_RUN`. Register
+//! ioctls are the cost that we control: a sample takes one for the pc, and three more for a stack.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use vsbi::platform::{Reg, Registers as _};
+
+use super::presence::HSM;
+use super::signals::{self, TICK};
+use super::timer::SignalTimer;
+use super::{Hart, State};
+use crate::paging::AddressSpace;
+use crate::qmp::tools::{Activity, HartSamples, HartStack, Trap};
+use crate::sync::lock;
+use crate::unwind::{Context, SSTATUS_SIE, Stack, unwind};
+use crate::vm::kvm::{self, RegId};
+
+const WFI: u32 = 0x1050_0073;
+const ECALL: u32 = 0x0000_0073;
+const HART_SUSPEND: u64 = 3;
+const RA: RegId = RegId::core(1);
+const FP: RegId = RegId::core(8);
+
+/// One hart's samples since the main thread last took them.
+#[derive(Default)]
+pub struct Tally {
+    stacks: HashMap<Stack, u64>,
+    counts: HartSamples,
+    /// How many addresses `stacks` holds, and may hold.
+    used: usize,
+    room: usize,
+}
+
+impl Tally {
+    pub fn new(hart: usize, room: usize) -> Self {
+        let mut tally = Self {
+            room,
+            ..Self::default()
+        };
+        tally.counts.hart = hart;
+        tally
+    }
+
+    pub fn take(&mut self) -> HartSamples {
+        let Self { stacks, counts, .. } =
+            std::mem::replace(self, Self::new(self.counts.hart, self.room));
+        HartSamples {
+            stacks: stacks.into_iter().collect(),
+            ..counts
+        }
+    }
+
+    fn add(&mut self, stack: Stack) {
+        if let Some(count) = self.stacks.get_mut(&stack) {
+            *count += 1;
+            return;
+        }
+        let size: usize = stack.iter().map(|context| 2 + context.returns.len()).sum();
+        if self.used + size > self.room {
+            self.counts.lost += 1;
+        } else {
+            self.used += size;
+            self.stacks.insert(stack, 1);
+        }
+    }
+}
+
+pub(super) struct Sampler {
+    _timer: SignalTimer,
+    pc_only: bool,
+    /// As last read. Every address space maps the kernel's code alike, so an old one nearly always
+    /// serves to see that the hart is not idle.
+    satp: u64,
+    tally: Arc<Mutex<Tally>>,
+}
+
+impl Hart {
+    pub fn is_sampled(&mut self) -> bool {
+        self.sampler.is_some()
+    }
+
+    pub fn start_sampling(
+        &mut self,
+        period: Duration,
+        pc_only: bool,
+        tally: Arc<Mutex<Tally>>,
+    ) -> io::Result<()> {
+        signals::catch(&[TICK])?;
+        let timer = SignalTimer::new(TICK)?;
+        timer.set(period, period)?;
+        self.sampler = Some(Box::new(Sampler {
+            _timer: timer,
+            pc_only,
+            satp: 0,
+            tally,
+        }));
+        Ok(())
+    }
+
+    pub fn stop_sampling(&mut self) {
+        self.sampler = None;
+    }
+
+    /// Answers the timer's signal.
+    #[inline(never)]
+    pub(super) fn sample(&mut self) -> Result<(), kvm::Error> {
+        let Some(mut sampler) = self.sampler.take_if(|_| self.state == State::Running) else {
+            return Ok(());
+        };
+        let result = self.sample_into(&mut sampler);
+        self.sampler = Some(sampler);
+        result
+    }
+
+    fn sample_into(&mut self, sampler: &mut Sampler) -> Result<(), kvm::Error> {
+        let pc = self.registers.get(Reg::Pc);
+        let surely_busy = sampler.pc_only
+            && !matches!(
+                self.instruction_before(pc, sampler.satp),
+                None | Some(WFI | ECALL)
+            );
+        let activity = if surely_busy {
+            Activity::Busy
+        } else {
+            sampler.satp = self.registers.vcpu().get(RegId::SATP)?;
+            self.activity(pc, sampler.satp)?
+        };
+        match activity {
+            Activity::Idle => lock(&sampler.tally).counts.idle += 1,
+            Activity::Stopped => lock(&sampler.tally).counts.stopped += 1,
+            Activity::Busy => {
+                let stack = match sampler.pc_only {
+                    true => vec![Context {
+                        pc,
+                        ..Context::default()
+                    }],
+                    false => self.unwind(pc, sampler.satp)?,
+                };
+                lock(&sampler.tally).add(stack);
+            }
+        }
+        Ok(())
+    }
+
+    /// Where the hart is, and what a person needs to see why it stays there.
+    pub fn stack(&mut self) -> Result<HartStack, kvm::Error> {
+        let vcpu = self.registers.settled()?;
+        let (pc, satp) = (vcpu.get(RegId::PC)?, vcpu.get(RegId::SATP)?);
+        let user = vcpu.get(RegId::MODE)? == 0;
+        let interrupts = user || vcpu.get(RegId::SSTATUS)? & SSTATUS_SIE != 0;
+        let trap = Trap {
+            scause: vcpu.get(RegId::SCAUSE)?,
+            sepc: vcpu.get(RegId::SEPC)?,
+            stval: vcpu.get(RegId::STVAL)?,
+        };
+        let trapping = vcpu.get(RegId::STVEC)? & !3 == pc;
+        let activity = self.activity(pc, satp)?;
+        let started = activity != Activity::Stopped;
+        Ok(HartStack {
+            hart: self.index,
+            activity,
+            user,
+            interrupts,
+            trap: (started && trapping).then_some(trap),
+            stack: if started {
+                self.unwind(pc, satp)?
+            } else {
+                Stack::new()
+            },
+        })
+    }
+
+    /// KVM steps the pc before it lets a hart sleep, so the instruction before it is the reason.
+    fn activity(&mut self, pc: u64, satp: u64) -> Result<Activity, kvm::Error> {
+        Ok(match self.instruction_before(pc, satp) {
+            Some(WFI) => Activity::Idle,
+            // A hart that has never started has no code at its pc.
+            Some(ECALL) | None if self.registers.vcpu().is_stopped()? => Activity::Stopped,
+            Some(ECALL)
+                if self.registers.get(Reg::A7) == HSM
+                    && self.registers.get(Reg::A6) == HART_SUSPEND =>
+            {
+                Activity::Idle
+            }
+            _ => Activity::Busy,
+        })
+    }
+
+    fn instruction_before(&self, pc: u64, satp: u64) -> Option<u32> {
+        let mut bytes = [0; 4];
+        self.space(satp).read(pc.wrapping_sub(4), &mut bytes).ok()?;
+        Some(u32::from_le_bytes(bytes))
+    }
+
+    fn unwind(&self, pc: u64, satp: u64) -> Result<Stack, kvm::Error> {
+        // The register cache holds neither, and an unfinished SBI call changes neither.
+        let vcpu = self.registers.vcpu();
+        Ok(unwind(self.space(satp), pc, vcpu.get(RA)?, vcpu.get(FP)?))
+    }
+
+    fn space(&self, satp: u64) -> AddressSpace<'_> {
+        AddressSpace::new(&self.shared.ram.memory, satp)
+    }
+}
