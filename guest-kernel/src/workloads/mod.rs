@@ -71,7 +71,7 @@ const fn workload(
 /// The first is the default.
 const WORKLOADS: &[Workload] = &[
     workload("hello", "", simple::hello),
-    workload("idle", "", simple::idle),
+    workload("idle", "quiet", simple::idle),
     workload("demo", "rate ms seconds", demo::run),
     workload("selftest", "only injections", selftest::run),
     workload("stress", "ops ms seconds storm hotplug", stress::run),
