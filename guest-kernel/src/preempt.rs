@@ -21,6 +21,7 @@
 use core::arch::{asm, naked_asm};
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
+use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::percpu::{hart_read, per_cpu};
@@ -90,52 +91,37 @@ pub fn within<T>(context: u32, code: impl FnOnce() -> T) -> T {
     result
 }
 
-#[cfg(not(feature = "separate-resched"))]
-mod flag {
-    use super::{COUNT, asm};
+/// The `separate-resched` feature builds the scheme that folding replaces, with need-resched as a
+/// flag of the task, for `bench-pipes` to measure against.
+pub const FOLDED: bool = !cfg!(feature = "separate-resched");
 
-    pub fn set_need_resched(needed: bool) {
-        count!("sw", 4, in(reg) usize::from(!needed));
-    }
-
-    pub fn need_resched() -> bool {
-        let may_run_on: usize;
-        count!("lw", 4, out(reg) may_run_on);
-        may_run_on == 0
-    }
-
-    /// Loads the word anew, which catches a request that came since the low half was loaded.
-    #[inline(always)]
-    pub fn is_due(_depths: u32) -> bool {
-        let word: u64;
-        count!("ld", 0, out(reg) word);
-        word == 0
+pub fn set_need_resched(needed: bool) {
+    match FOLDED {
+        true => count!("sw", 4, in(reg) usize::from(!needed)),
+        false => sched::with_current(|task| task.need_resched.store(needed, Relaxed)),
     }
 }
 
-/// The scheme that folding replaces, for `bench-pipes` to measure against.
-#[cfg(feature = "separate-resched")]
-mod flag {
-    use core::mem::ManuallyDrop;
-    use core::sync::atomic::Ordering::Relaxed;
-
-    use crate::sched::with_current;
-
-    pub fn set_need_resched(needed: bool) {
-        with_current(|task| task.need_resched.store(needed, Relaxed));
+pub fn need_resched() -> bool {
+    if !FOLDED {
+        return sched::with_current(|task| task.need_resched.load(Relaxed));
     }
-
-    pub fn need_resched() -> bool {
-        with_current(|task| task.need_resched.load(Relaxed))
-    }
-
-    #[inline(always)]
-    pub fn is_due(depths: u32) -> bool {
-        depths == 0 && need_resched()
-    }
+    let may_run_on: usize;
+    count!("lw", 4, out(reg) may_run_on);
+    may_run_on == 0
 }
 
-pub use flag::{is_due, need_resched, set_need_resched};
+/// Whether to reschedule now, given the low half that was just stored. Loading the word anew
+/// catches a request that came since that half was loaded.
+#[inline(always)]
+pub fn is_due(depths: u32) -> bool {
+    if !FOLDED {
+        return depths == 0 && need_resched();
+    }
+    let word: u64;
+    count!("ld", 0, out(reg) word);
+    word == 0
+}
 
 /// Proof that the task stays on its hart.
 ///

@@ -59,12 +59,16 @@ impl Backtracer {
     /// Has every online hart print its backtrace. Returns the harts that did not answer in time.
     pub fn all_harts(&self, patience: Duration) -> Vec<Hart> {
         let _topology = Topology::lock();
-        let answers = |hart| ANSWERS.on(hart).load(Relaxed);
-        let is_silent = |&hart: &Hart| {
-            let before = answers(hart);
-            sse::inject(EventId::LOCAL_SOFTWARE, hart).is_err()
-                || !sched::poll(patience, || answers(hart) != before)
-        };
-        Hart::online().filter(is_silent).collect()
+        let mut silent: Vec<_> = Hart::online().collect();
+        silent.retain(|&hart| !ask(hart, patience));
+        silent
     }
+}
+
+#[inline(never)]
+fn ask(hart: Hart, patience: Duration) -> bool {
+    let answers = ANSWERS.on(hart);
+    let before = answers.load(Relaxed);
+    sse::inject(EventId::LOCAL_SOFTWARE, hart).is_ok()
+        && sched::poll(patience, || answers.load(Relaxed) != before)
 }

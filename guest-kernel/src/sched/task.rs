@@ -52,7 +52,7 @@ pub struct Task {
     /// Where `context_switch` left its registers.
     sp: AtomicUsize,
     stack_top: usize,
-    #[cfg(feature = "separate-resched")]
+    /// Unused while [`crate::preempt::FOLDED`].
     pub need_resched: AtomicBool,
 
     pub(super) stack: Stack,
@@ -94,7 +94,6 @@ impl Task {
             offset: AtomicUsize::new(0),
             sp: AtomicUsize::new(sp),
             stack_top: stack.top(),
-            #[cfg(feature = "separate-resched")]
             need_resched: AtomicBool::new(false),
             stack,
             state: AtomicU8::new(AWAKE),

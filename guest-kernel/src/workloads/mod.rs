@@ -88,6 +88,7 @@ const WORKLOADS: &[Workload] = &[
 const COMMON_OPTIONS: &str = "transport without";
 
 /// The first task.
+#[inline(never)]
 pub fn main() {
     let machine = machine();
     let (harts, memory) = (machine.harts.len(), machine.memory >> 20);

@@ -49,6 +49,14 @@ struct Progress {
     stop: AtomicBool,
 }
 
+#[inline(never)]
+fn repeat(progress: &Progress) {
+    while !progress.stop.load(Relaxed) {
+        round();
+        progress.rounds.fetch_add(1, Relaxed);
+    }
+}
+
 /// Runs the loop on some harts until it is dropped.
 pub struct Load(Arc<Progress>, Vec<Arc<Task>>);
 
@@ -57,13 +65,7 @@ impl Load {
         let progress = Arc::new(Progress::default());
         let start = |hart| {
             let progress = progress.clone();
-            let task = Task::new(move || {
-                while !progress.stop.load(Relaxed) {
-                    round();
-                    progress.rounds.fetch_add(1, Relaxed);
-                }
-            });
-            task.start_on(hart)
+            Task::new(move || repeat(&progress)).start_on(hart)
         };
         let tasks = harts.map(start).collect();
         Self(progress, tasks)

@@ -46,7 +46,7 @@ pub fn run(options: &Options) -> Result {
         );
     }
     let nanos = time::since(start).as_nanos() as u64;
-    let folded = cfg!(not(feature = "separate-resched"));
+    let folded = crate::preempt::FOLDED;
     println!(
         "pipes groups={groups} folded={folded} messages={} ns={nanos}",
         groups as usize * GROUP * GROUP * loops
