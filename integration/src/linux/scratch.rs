@@ -15,7 +15,7 @@ impl Scratch {
         let dir = temp_dir();
         let make = format!("mke2fs -q -t ext4 -O ^has_journal -b 4096 -m 0 image {mebibytes}M");
         on_host(&format!(
-            "cd {}; {make}; mkdir top; mount -o loop image top",
+            "cd {}; {make}; mkdir top; mount -t ext4 -o loop image top",
             dir.path().display()
         ));
         Self(dir)

@@ -368,8 +368,15 @@ fn halves(value: u64) -> [u32; 2] {
 
 /// Fills as much of `bytes` as the host's generator yields at once, and returns how much.
 pub(crate) fn fill_random(bytes: &mut [u8]) -> usize {
+    // Not libc's wrapper: std declares that weak, and a static link with LTO may leave it null.
     // SAFETY: the pointer and the length are those of a live slice.
-    let count =
-        unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), libc::GRND_NONBLOCK) };
+    let count = unsafe {
+        libc::syscall(
+            libc::SYS_getrandom,
+            bytes.as_mut_ptr(),
+            bytes.len(),
+            libc::GRND_NONBLOCK,
+        )
+    };
     count.try_into().unwrap_or(0)
 }

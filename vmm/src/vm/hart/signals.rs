@@ -94,8 +94,9 @@ pub(super) struct ThreadId {
 thread_local! {
     static CURRENT: ThreadId = ThreadId {
         pid: std::process::id(),
+        // Not libc's wrapper: std declares that weak, and a static link with LTO leaves it null.
         // SAFETY: gettid cannot fail and touches no memory.
-        tid: unsafe { libc::gettid() },
+        tid: unsafe { libc::syscall(libc::SYS_gettid) }.try_into().unwrap_or(0),
     };
 }
 
