@@ -65,13 +65,19 @@ pub fn listen(ids: impl Iterator<Item = EventId>, handler: fn(EventId)) -> SbiRe
     ids.zip(0..).map(listen).collect()
 }
 
-/// Prints a line for each event, and otherwise leaves every hart in `wfi` with no timer set.
-pub fn idle(_: &Options) -> Result {
+/// Prints a line for each event unless `quiet`, and otherwise leaves every hart in `wfi` with no
+/// timer set.
+pub fn idle(options: &Options) -> Result {
     require_sse()?;
-    let _events = listen(sse::offered(), |id| {
-        println!("event {id} on {}", Hart::this());
-        crate::ras::handle(id);
-    })?;
+    let handler: fn(EventId) = if options.flag("quiet")? {
+        crate::ras::handle
+    } else {
+        |id| {
+            println!("event {id} on {}", Hart::this());
+            crate::ras::handle(id);
+        }
+    };
+    let _events = listen(sse::offered(), handler)?;
     println!("idle: ready");
     sleep_for_ever()
 }
