@@ -50,6 +50,18 @@ pub fn lint(tally: &Tally, selected: impl Fn(&str) -> bool) {
         shellcheck.arg(".ci/run").args(sources(workspace(), "sh")?);
         Ok(shellcheck)
     });
+    check("clang-tidy", &|| {
+        system::install(&["clang-tidy"])?;
+        let mut tidy = Command::new("clang-tidy");
+        tidy.args([
+            "--quiet",
+            "--warnings-as-errors=*",
+            "--checks=bugprone-*,-bugprone-easily-*",
+        ]);
+        tidy.args(sources(workspace(), "c")?);
+        tidy.args(["--", "--target=bpfel", "-Wall", "-Wextra"]);
+        Ok(tidy)
+    });
     check("ruff", &|| python_tool("ruff", "check --no-cache --quiet"));
     check("ruff-format", &|| {
         python_tool("ruff", "format --check --no-cache --quiet")

@@ -141,19 +141,7 @@ fn check_host() -> Result<(), Error> {
         libc::statfs(c"/sys/fs/bpf".as_ptr(), &raw mut found) == 0
             && found.f_type == libc::BPF_FS_MAGIC
     };
-    if !mounted {
-        return Err(Error::NoBpfFs);
-    }
-    let symbols = at("/proc/kallsyms", |path| fs::read_to_string(path))?;
-    let needed = [
-        "__bpf_trace_kvm_exit",
-        "__bpf_trace_kvm_userspace_exit",
-        KPROBE.1,
-    ];
-    needed
-        .into_iter()
-        .find(|name| !symbols.contains(name))
-        .map_or(Ok(()), |name| Err(Error::MissingSymbol(name)))
+    if mounted { Ok(()) } else { Err(Error::NoBpfFs) }
 }
 
 /// Has the JIT on while it lives. Debian ships with it off, which makes every event dearer.
@@ -198,8 +186,14 @@ where
     attempt().map_err(|error| refusal(hook, error.as_ref()))
 }
 
-fn refusal(hook: &'static str, error: &dyn std::error::Error) -> Error {
+fn refusal(hook: &'static str, error: &(dyn std::error::Error + 'static)) -> Error {
     let causes = std::iter::successors(Some(error), |error| error.source());
+    let cause = causes
+        .clone()
+        .find_map(|error| error.downcast_ref::<io::Error>());
+    if cause.is_some_and(|cause| cause.kind() == ErrorKind::NotFound) {
+        return Error::MissingSymbol(hook);
+    }
     Error::Refused(
         hook,
         causes
