@@ -22,3 +22,22 @@ pub mod platform;
 pub mod pmu;
 #[cfg(feature = "model")]
 pub mod sse;
+
+/// Saved state that cannot be taken up, for the reason given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unsound(pub &'static str);
+
+impl Unsound {
+    #[cfg(feature = "model")]
+    fn unless(sound: bool, why: &'static str) -> Result<(), Self> {
+        if sound { Ok(()) } else { Err(Self(why)) }
+    }
+}
+
+impl core::fmt::Display for Unsound {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.pad(self.0)
+    }
+}
+
+impl core::error::Error for Unsound {}

@@ -43,6 +43,7 @@ macro_rules! numbered {
 pub mod pmu;
 pub mod ras;
 pub mod sse;
+pub mod takeover;
 
 /// Set in a standard extension ID, this moves it into the experimental range, which KVM forwards.
 pub const ALIAS_BIT: u64 = 0x0800_0000;

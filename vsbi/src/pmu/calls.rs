@@ -6,7 +6,7 @@ use crate::abi::{Error, SbiResult, low_word};
 use crate::platform::{Call, Memory, shared_memory};
 
 /// An event index is 20 bits wide.
-const EVENT_MASK: u32 = 0xf_ffff;
+pub(super) const EVENT_MASK: u32 = 0xf_ffff;
 
 /// Each entry of `event_get_info` may cost the source a system call. Linux asks about 64 at once.
 const MAX_EVENT_INFO_ENTRIES: u64 = 1024;

@@ -3,7 +3,7 @@
 use super::{Selector, Source};
 use crate::abi::SbiResult;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Counter {
     /// What it counts; `None` while it is free.
     pub selector: Option<Selector>,

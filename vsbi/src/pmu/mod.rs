@@ -6,15 +6,17 @@
 
 mod calls;
 mod counter;
+mod saved;
 
 use crate::abi::{Error, SbiResult};
 use counter::Counter;
+pub use saved::Saved;
 
 /// How many counters a hart has.
 pub const COUNTERS: usize = 8;
 
 /// What a counter counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Selector {
     /// The SBI event index: a type and a code.
     pub event: u32,

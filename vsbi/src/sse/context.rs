@@ -14,7 +14,7 @@ const FLAG_BITS: [(u64, u64); 4] = [
 ];
 
 /// What entry overwrites: the four `INTERRUPTED_*` attributes.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Interrupted {
     pub sepc: u64,
     pub flags: u64,

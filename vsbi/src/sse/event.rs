@@ -15,7 +15,10 @@ use crate::abi::sse::{EventId, State};
 use crate::abi::{Error, SbiResult};
 
 /// Who raised an event. Where occurrences merge, the later variant prevails.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
 pub enum Origin {
     /// A counter that overflowed. Stopping the counter takes the event back.
     Counter,
@@ -28,7 +31,7 @@ pub enum Origin {
 /// What became of every raise. They always add up:
 /// `raised = merged + dropped + delivered + pending`, and
 /// `delivered = completed + abandoned + running`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Counts {
     /// Raises by anyone.
     pub raised: u64,
@@ -181,11 +184,24 @@ impl Event {
     pub fn reset(&mut self, host: &impl Host) {
         self.abandon(host);
         self.drop_pending(host);
+        *self = self.unused();
+    }
+
+    /// As at power-on, but with the same counts and serials.
+    pub fn unused(&self) -> Self {
         let hart = if self.id.is_global() { 0 } else { self.hart };
-        *self = Self {
+        Self {
             counts: self.counts,
             latest_serial: self.latest_serial,
             ..Self::new(self.id, hart)
+        }
+    }
+
+    /// Back to power-on, but pending if it was. No handler may be in progress.
+    pub fn forget_registration(&mut self) {
+        *self = Self {
+            pending: self.pending,
+            ..self.unused()
         };
     }
 

@@ -11,6 +11,8 @@ mod event;
 mod host;
 mod lifecycle;
 mod report;
+mod saved;
+mod takeover;
 
 use alloc::{boxed::Box, vec::Vec};
 
@@ -18,6 +20,7 @@ pub use calls::Reply;
 pub use event::{Counts, Origin};
 pub use host::{Host, Lock, Notice, Outcome, Ticket};
 pub use report::{EventReport, HartReport, Obstacle, Progress};
+pub use saved::Saved;
 
 use crate::abi::sse::EventId;
 use crate::abi::{Error, SbiResult};
