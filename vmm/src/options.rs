@@ -51,7 +51,7 @@ pub struct RunOptions {
         requires_if("pause", "qmp")
     )]
     pub on_reset: OnReset,
-    /// Hide an ISA or SBI extension from the guest, like sstc, pmu or sse
+    /// Hide an ISA or SBI extension from the guest, like sstc, pmu or sse; kvm-pmu keeps the PMU alias
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = extension_name)]
     pub disable_ext: Vec<String>,
     /// Offer a further SSE event, by number; bit 15 makes it global
@@ -66,11 +66,28 @@ pub struct RunOptions {
     /// Write the guest's device tree to this file, and exit
     #[arg(long, value_name = "FILE")]
     pub dump_dtb: Option<PathBuf>,
+    /// Go on from this snapshot. --kernel, --initrd and --cmdline then say what a reboot starts
+    #[arg(
+        long,
+        value_name = "FILE",
+        conflicts_with_all = ["cpus", "memory", "disable_ext", "sse_event", "nmi_event", "dump_dtb"]
+    )]
+    pub restore: Option<PathBuf>,
+    /// Read all of the snapshot's memory first, and check it
+    #[arg(long, requires = "restore")]
+    pub verify: bool,
+    /// The guest comes from a snapshot, and its kernel is not at hand.
+    #[arg(skip)]
+    pub kernel_unknown: bool,
 }
 
 impl RunOptions {
     pub fn disables(&self, extension: &str) -> bool {
         self.disable_ext.iter().any(|name| name == extension)
+    }
+
+    pub fn runs_built_in(&self) -> bool {
+        self.kernel.is_none() && !self.kernel_unknown
     }
 
     /// The SSE events that the guest is offered, in order of their IDs.
@@ -99,7 +116,12 @@ impl RunOptions {
                 .map(|file| (file.dev(), file.ino()))
         };
         let disks = || self.devices.disk.iter().map(|disk| &disk.path);
-        let inputs = || self.kernel.iter().chain(&self.initrd).chain(disks());
+        let inputs = || {
+            [&self.kernel, &self.initrd, &self.restore]
+                .into_iter()
+                .flatten()
+                .chain(disks())
+        };
         let mut outputs = [&self.trace, &self.dump_dtb, &self.devices.serial]
             .into_iter()
             .flatten();

@@ -10,14 +10,14 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use crate::layout::PAGE_SIZE;
 
-const PAGE_BITS: u32 = 12;
-const INDEX_BITS: u32 = 9;
-const PPN_MASK: u64 = (1 << 44) - 1;
+pub(crate) const PAGE_BITS: u32 = 12;
+pub(crate) const INDEX_BITS: u32 = 9;
+pub(crate) const PPN_MASK: u64 = (1 << 44) - 1;
 
-const VALID: u64 = 1 << 0;
-const READ: u64 = 1 << 1;
+pub(crate) const VALID: u64 = 1 << 0;
+pub(crate) const READ: u64 = 1 << 1;
 const WRITE: u64 = 1 << 2;
-const EXECUTE: u64 = 1 << 3;
+pub(crate) const EXECUTE: u64 = 1 << 3;
 const NAPOT: u64 = 1 << 63;
 /// Svnapot's one size, 64 KiB.
 const NAPOT_BITS: u32 = 16;

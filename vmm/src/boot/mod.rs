@@ -148,6 +148,11 @@ impl Kernel {
         self.source.file()
     }
 
+    /// Has even the first load clear the BSS.
+    pub fn expect_used_memory(&self) {
+        self.loaded_before.store(true, Ordering::Relaxed);
+    }
+
     /// Opens a kernel, and checks it as far as that takes no decompression.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let source = Source::open("the kernel", path)?;

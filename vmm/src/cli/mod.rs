@@ -2,8 +2,11 @@
 
 mod backtrace;
 mod inject;
+mod meter;
+mod new_file;
 mod profile;
 mod progress;
+mod snapshot;
 mod status;
 mod storm;
 
@@ -16,6 +19,7 @@ use clap::Parser;
 use crate::options::{BridgeAction, RunOptions};
 use crate::qmp::{Client, ClientError};
 use crate::{log, vm};
+pub use meter::Meter;
 
 /// Any error ends the program with its message, so commands need not tell them apart.
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -43,6 +47,12 @@ pub enum Command {
     Backtrace(backtrace::Backtrace),
     /// Show a VM's state and its events
     Status(status::Status),
+    /// Save a VM to a file, for `hartbreak run --restore`
+    Snapshot(snapshot::Snapshot),
+    /// Write a guest's memory and registers as an ELF core file
+    Dump(snapshot::Destination),
+    /// Drop a crashed kernel's event registrations and handlers, for the kernel that follows it
+    Takeover(Target),
     /// Stop a VM's harts, devices and clock
     Pause(Target),
     /// Let a paused VM go on
@@ -84,6 +94,9 @@ impl Command {
             Self::Profile(profile) => profile.run()?,
             Self::Backtrace(backtrace) => backtrace.run()?,
             Self::Status(status) => status.run()?,
+            Self::Snapshot(snapshot) => snapshot.run()?,
+            Self::Dump(destination) => destination.dump()?,
+            Self::Takeover(vm) => snapshot::take_over(&vm)?,
             Self::Pause(vm) => vm.connect()?.run("stop")?,
             Self::Resume(vm) => vm.connect()?.run("cont")?,
             Self::Reset(vm) => vm.connect()?.run("system_reset")?,

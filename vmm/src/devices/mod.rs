@@ -31,7 +31,7 @@ use self::plic::Plic;
 use self::rtc::Rtc;
 use self::virtio::Mmio;
 use self::virtio::block::Block;
-pub use self::virtio::block::{DiskError, DiskOption};
+pub use self::virtio::block::{DiskError, DiskHandle, DiskOption, Stamp};
 use self::virtio::entropy::Entropy;
 use self::virtio::net::{self, Net};
 pub use self::virtio::net::{NetOption, TapError};
@@ -115,6 +115,7 @@ pub struct Devices {
     rtc: Arc<Mutex<Rtc>>,
     /// By slot: the disks, the network devices, and entropy.
     virtio: Vec<Arc<Mutex<Mmio>>>,
+    disks: Vec<DiskHandle>,
     networks: Vec<Network>,
 }
 
@@ -152,14 +153,17 @@ impl Devices {
         let line = |slot| controller.line(virtio_irq(slot));
 
         let mut virtio: Vec<Arc<Mutex<Mmio>>> = Vec::new();
-        let mut networks = Vec::new();
+        let (mut disks, mut networks) = (Vec::new(), Vec::new());
         let mut slot = 0;
         for option in &options.disk {
             let block = Block::attach(option, virtio.len(), &memory, line(slot));
-            virtio.push(block.map_err(|source| Error::Disk {
+            let device = block.map_err(|source| Error::Disk {
                 path: option.path.clone(),
                 source,
-            })?);
+            })?;
+            virtio.push(device.clone());
+            let option = option.clone();
+            disks.push(DiskHandle { option, device });
             slot += 1;
         }
         for option in &options.net {
@@ -194,6 +198,7 @@ impl Devices {
             uart,
             rtc,
             virtio,
+            disks,
             networks,
         })
     }
@@ -295,6 +300,11 @@ impl Devices {
             .iter()
             .map(|network| (notify(network.slot), transmit, &*network.doorbell))
             .collect()
+    }
+
+    /// The disks, in slot order.
+    pub fn disks(&self) -> &[DiskHandle] {
+        &self.disks
     }
 
     /// The number of virtio-mmio slots in use.

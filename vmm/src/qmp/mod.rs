@@ -3,6 +3,7 @@
 
 mod client;
 mod connection;
+pub mod files;
 mod framing;
 mod message;
 pub mod schema;

@@ -22,7 +22,7 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// `hidden` names the extensions that KVM is to keep from the guest.
+    /// `hidden` names the extensions that KVM is to keep from the guest, or `aia` for its controller.
     pub fn new(
         kvm: &Kvm,
         ram: &Ram,
@@ -38,11 +38,12 @@ impl Instance {
         for vcpu in &vcpus {
             hidden
                 .iter()
+                .filter(|&&name| name != "aia")
                 .try_for_each(|name| extensions::disable(vcpu, name))?;
         }
 
         let isa = extensions::isa(&vcpus[0])?;
-        let aia = (isa.contains(&"ssaia") && Aia::is_offered(&vm))
+        let aia = (isa.contains(&"ssaia") && !hidden.contains(&"aia") && Aia::is_offered(&vm))
             .then(|| Aia::new(&vm, harts))
             .transpose()?;
         let marker = if aia.is_some() {
@@ -51,16 +52,7 @@ impl Instance {
             Marker::StealTimePage
         };
         if marker == Marker::StealTimePage {
-            // SAFETY: the page is never unmapped, and we do not access it.
-            unsafe {
-                kvm::map_memory(
-                    &vm,
-                    1,
-                    layout::MARKER_PAGE,
-                    ram.spare_page(),
-                    layout::PAGE_SIZE,
-                )
-            }?;
+            map_spare_page(&vm, ram)?;
         }
         for vcpu in &vcpus {
             extensions::enable_defaults(vcpu, &isa)?;
@@ -81,6 +73,14 @@ impl Instance {
         ))
     }
 
+    /// Makes sure that the guest can reach [`layout::MARKER_PAGE`].
+    pub fn show_spare_page(&self, ram: &Ram) -> Result<(), kvm::Error> {
+        match self.marker {
+            Marker::StealTimePage => Ok(()),
+            Marker::UnusedCsr => map_spare_page(&self.vm, ram),
+        }
+    }
+
     /// Lets the guest notify the devices without an exit.
     pub fn connect(&self, devices: &Devices) -> Result<(), kvm::Error> {
         devices
@@ -92,6 +92,12 @@ impl Instance {
                     .doing("connect a device")
             })
     }
+}
+
+fn map_spare_page(vm: &VmFd, ram: &Ram) -> Result<(), kvm::Error> {
+    let (guest, host) = (layout::MARKER_PAGE, ram.spare_page());
+    // SAFETY: the page is never unmapped, and we write it only while no hart runs.
+    unsafe { kvm::map_memory(vm, 1, guest, host, layout::PAGE_SIZE) }
 }
 
 /// Points the first hart at a loaded kernel, with the arguments that firmware would pass.

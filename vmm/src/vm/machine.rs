@@ -16,6 +16,7 @@ use super::kvm::{self, RegId, Vcpu};
 use super::ram::Ram;
 use super::reports::{Report, Reports};
 use super::shared::{Harts, Shared};
+use super::state::Backing;
 use super::trace::Trace;
 use crate::boot::Boot;
 use crate::devices::{Devices, Wiring};
@@ -33,7 +34,9 @@ pub struct Machine<'a> {
     pub boot: Boot,
     threads: Vec<JoinHandle<()>>,
     /// The guest's time at the pause, while the VM is paused.
-    paused_at: Option<u64>,
+    pub(super) paused_at: Option<u64>,
+    /// The snapshot that RAM is mapped from, if any.
+    pub(super) backing: Option<Backing>,
 }
 
 impl<'a> Machine<'a> {
@@ -62,7 +65,11 @@ impl<'a> Machine<'a> {
             quit,
         };
         let devices = Devices::new(&options.devices, ram.memory.clone(), wiring)?;
-        let loaded = load(&boot, &ram, &devices, &instance.get(), &vcpus)?;
+        instance.get().connect(&devices)?;
+        let loaded = match options.restore {
+            Some(_) => Vec::new(),
+            None => load(&boot, &ram, &devices, &instance.get(), &vcpus)?,
+        };
 
         let open = |path| {
             File::options()
@@ -95,6 +102,7 @@ impl<'a> Machine<'a> {
             boot,
             threads: Vec::new(),
             paused_at: None,
+            backing: None,
         };
         machine.mark_stopped_harts();
         Ok((machine, vcpus, loaded))
@@ -114,7 +122,8 @@ impl<'a> Machine<'a> {
             };
             output.on_room(Box::new(wake));
         }
-        let (paused, marker) = (self.options.paused, self.instance.get().marker);
+        let paused = self.options.paused || self.options.restore.is_some();
+        let marker = self.instance.get().marker;
         if paused {
             self.paused_at = Some(vcpus[0].get(RegId::TIME)?);
             self.shared.devices.pause();
@@ -188,13 +197,25 @@ impl<'a> Machine<'a> {
 
     /// Returns the VM to power-on, and leaves it paused.
     pub fn reset(&mut self) -> Result<(), Error> {
+        self.rebuild(|machine, instance, vcpus| {
+            let Shared { ram, devices, .. } = &*machine.shared;
+            load(&machine.boot, ram, devices, instance, vcpus).map(drop)
+        })
+    }
+
+    /// Resets all but RAM. `prepare` gets the new instance before its harts do.
+    pub(super) fn rebuild(
+        &mut self,
+        prepare: impl FnOnce(&Self, &Instance, &[Vcpu]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         self.pause()?;
         let Shared {
             sse, ram, devices, ..
         } = &*self.shared;
         devices.reset();
         let (instance, vcpus) = new_instance(&self.kvm, ram, self.options)?;
-        load(&self.boot, ram, devices, &instance, &vcpus)?;
+        instance.connect(devices)?;
+        prepare(self, &instance, &vcpus)?;
         self.paused_at = Some(vcpus[0].get(RegId::TIME)?);
         let marker = instance.marker;
         self.instance.replace(instance);
@@ -252,6 +273,9 @@ fn new_instance(
         .iter()
         .map(String::as_str)
         .filter(|&name| name != "sse")
+        .map(|name| if name == "kvm-pmu" { "pmu" } else { name })
+        // The built-in guest counts through the alias, and this lets it be saved.
+        .chain(options.runs_built_in().then_some("pmu"))
         .collect();
     Instance::new(kvm, ram, options.cpus.get(), &hidden)
 }
@@ -266,7 +290,6 @@ fn load(
 ) -> Result<Vec<u8>, Error> {
     let loaded = boot.load(&ram.memory, &instance.platform, devices)?;
     instance::aim(&vcpus[0], &loaded)?;
-    instance.connect(devices)?;
     Ok(loaded.dtb)
 }
 

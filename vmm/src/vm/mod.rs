@@ -14,6 +14,7 @@ mod machine;
 mod ram;
 mod reports;
 mod shared;
+mod state;
 mod stopwatch;
 mod trace;
 
@@ -50,12 +51,24 @@ pub enum Error {
     WouldOverwrite(PathBuf),
     #[error("the guest powered off, but some of its output was lost")]
     OutputLost,
+    #[error("cannot restore {0:?}: {1}")]
+    Restore(PathBuf, crate::snapshot::Error),
+    #[error(transparent)]
+    Saved(#[from] crate::snapshot::Error),
+    #[error(
+        "the guest may be using KVM's own PMU, whose state cannot be saved; start the VM with \
+         --disable-ext pmu, or with --disable-ext kvm-pmu to keep the PMU alias"
+    )]
+    KvmPmu,
     #[error("cannot {0}: {1}")]
     Host(&'static str, io::Error),
 }
 
 /// Runs a VM until it ends.
 pub fn run(options: &RunOptions) -> Result<Ending, Error> {
+    let open = |path| state::Origin::open(path, options);
+    let (origin, restored) = options.restore.as_deref().map(open).transpose()?.unzip();
+    let options = restored.as_ref().unwrap_or(options);
     options
         .check_outputs()
         .map_err(|path| Error::WouldOverwrite(path.into()))?;
@@ -73,5 +86,5 @@ pub fn run(options: &RunOptions) -> Result<Ending, Error> {
         std::fs::write(path, dtb).map_err(|error| Error::Write(path.clone(), error))?;
         return Ok(Ending::Quit);
     }
-    control::run(machine, vcpus, socket)
+    control::run(machine, vcpus, origin, socket)
 }

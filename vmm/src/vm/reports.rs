@@ -25,6 +25,10 @@ pub enum Report {
         hart: usize,
         stopped: bool,
     },
+    /// The thread that wrote a snapshot or a dump has ended.
+    Written,
+    /// Somebody waits to write the snapshot file that RAM is mapped from.
+    SnapshotWanted,
     /// An occurrence of an event that somebody waits for is over.
     Ended(Ticket, Outcome),
 }

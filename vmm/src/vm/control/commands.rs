@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::jobs::Job;
-use super::{Control, inject, queries};
+use super::{Control, dump, inject, queries, snapshot};
 use crate::options::Ending;
 use crate::qmp::{self, Caller, Command, Server};
 
@@ -70,9 +70,21 @@ const COMMANDS: &[(&str, Handler)] = &[
         Handler::Full(|control, _, command| super::meter::cancel(control, command.arguments()?)),
     ),
     ("inject-nmi", Handler::Action(inject::nmi)),
+    ("sse-takeover", Handler::Query(snapshot::take_over)),
+    (
+        "save-snapshot",
+        Handler::Full(|control, caller, command| {
+            snapshot::save(control, caller, command.arguments()?)
+        }),
+    ),
+    (
+        "dump-guest-memory",
+        Handler::Full(|control, caller, command| dump::dump(control, caller, command.arguments()?)),
+    ),
 ];
 
 pub fn execute(control: &mut Control, caller: &Caller, command: &Command) -> Result {
+    control.admit(&command.name)?;
     let unknown = || {
         qmp::Error::command_not_found(format!("The command {} has not been found", command.name))
     };

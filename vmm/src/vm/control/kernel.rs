@@ -14,6 +14,7 @@ pub fn query(control: &mut Control) -> Result {
     let machine = &control.machine;
     let vectors = machine.on_all(|hart| hart.registers.settled()?.get(RegId::STVEC));
     let symbols = match (&machine.options.kernel, machine.boot.kernel.file()) {
+        (None, _) if machine.options.kernel_unknown => KernelSymbols::Gone,
         (None, _) => {
             let symbols = Symbols::parse(BUILT_IN_GUEST).map_err(Error::new)?;
             KernelSymbols::BuiltIn {

@@ -9,6 +9,9 @@ use crate::qmp::{self, schema};
 use crate::vm::reports::Report;
 use crate::{log, vm};
 
+const NO_KERNEL: &str =
+    "a snapshot holds no kernel to start afresh; give --kernel along with --restore";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RunState {
     /// Paused before the guest's first instruction.
@@ -71,6 +74,7 @@ impl Control<'_> {
     }
 
     pub(super) fn cont(&mut self) -> Result<()> {
+        self.admit("cont")?;
         // A hart may have halted as the pause came, and must not be sent on.
         self.take_reports();
         if self.ending.is_some() || matches!(self.state, RunState::Shutdown | RunState::Panicked) {
@@ -82,6 +86,9 @@ impl Control<'_> {
     }
 
     pub(super) fn system_reset(&mut self) -> Result<()> {
+        if self.machine.options.kernel_unknown {
+            return Err(qmp::Error::new(NO_KERNEL));
+        }
         self.reset(false, "host-qmp-system-reset")
     }
 
@@ -117,6 +124,15 @@ impl Control<'_> {
             }
             Report::Quit => return self.end(Ending::Quit),
             Report::PowerOff { failure: false } => return self.end(Ending::PowerOff),
+            Report::Written => return self.finish_writing(),
+            Report::SnapshotWanted => {
+                let result = self.machine.let_go_of_file();
+                return drop(self.end_on_error(result));
+            }
+            Report::Reboot if action == OnReset::Reboot && self.machine.options.kernel_unknown => {
+                log::warn(format_args!("the guest rebooted, but {NO_KERNEL}"));
+                Ending::Reset
+            }
             Report::Reboot if action == OnReset::Reboot => {
                 return drop(self.reset(true, "guest-reset"));
             }
@@ -155,7 +171,9 @@ impl Control<'_> {
         }
         match ending {
             Ending::Failure => log::warn("the guest powered off, and reported a failure"),
-            Ending::Reset => log::warn("the guest rebooted, and --on-reset is exit"),
+            Ending::Reset if self.machine.options.on_reset == OnReset::Exit => {
+                log::warn("the guest rebooted, and --on-reset is exit")
+            }
             _ => {}
         }
         self.announce(ending);

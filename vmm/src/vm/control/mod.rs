@@ -1,6 +1,7 @@
 //! The main thread: one event loop for the control socket, the devices and the harts' reports.
 
 mod commands;
+mod dump;
 mod inject;
 mod jobs;
 mod kernel;
@@ -10,7 +11,9 @@ mod profile;
 mod queries;
 mod ras;
 mod signals;
+mod snapshot;
 mod storm;
+mod writing;
 
 use std::cell::RefCell;
 use std::os::fd::AsRawFd;
@@ -23,6 +26,7 @@ use serde_json::Value;
 use super::Error;
 use super::kvm::Vcpu;
 use super::machine::Machine;
+use super::state::Origin;
 use crate::devices::watch;
 use crate::options::Ending;
 use crate::qmp::{self, Caller, Request, Server};
@@ -41,6 +45,7 @@ pub struct Control<'a> {
     state: RunState,
     /// Commands whose replies are yet to come.
     jobs: Vec<(Caller, Box<dyn Job>)>,
+    writing: Option<writing::Writing>,
     /// Set when the loop is to end.
     ending: Option<Result<Ending, Error>>,
 }
@@ -49,6 +54,7 @@ pub struct Control<'a> {
 pub fn run(
     mut machine: Machine,
     vcpus: Vec<Vcpu>,
+    origin: Option<Origin>,
     socket: Option<qmp::Socket>,
 ) -> Result<Ending, Error> {
     let mut manager =
@@ -66,6 +72,12 @@ pub fn run(
         .map(|server| manager.add_subscriber(Box::new(server)));
 
     machine.start(vcpus)?;
+    if let Some(origin) = origin {
+        machine.restore(origin)?;
+        if let Some(lease) = machine.lease_subscriber() {
+            manager.add_subscriber(lease);
+        }
+    }
     let state = if machine.options.paused {
         RunState::Prelaunch
     } else {
@@ -76,6 +88,7 @@ pub fn run(
         server,
         state,
         jobs: Vec::new(),
+        writing: None,
         ending: None,
     };
     loop {

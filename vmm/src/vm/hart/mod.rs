@@ -15,6 +15,7 @@ pub mod presence;
 mod registers;
 mod roll_call;
 mod sampler;
+pub mod saved;
 mod sbi;
 mod signals;
 mod timer;
@@ -56,6 +57,8 @@ pub struct Hart {
     delivery_due: bool,
     /// The guest has registered the overflow event, so KVM's own PMU raises it too.
     takes_overflows: bool,
+    /// The guest has reached SSE through the bridge, and would miss it after a restore.
+    used_bridge: bool,
     sampler: Option<Box<sampler::Sampler>>,
 }
 
@@ -86,6 +89,7 @@ impl Hart {
             },
             delivery_due: false,
             takes_overflows: false,
+            used_bridge: false,
             sampler: None,
         };
         while hart.state != State::Ended {
@@ -168,7 +172,10 @@ impl Hart {
         match exit {
             Exit::Interrupted => {}
             Exit::Bridged(call) if call.extension == presence::HSM => self.note_hsm_call(call)?,
-            Exit::Sbi(call) | Exit::Bridged(call) => self.serve_sbi(call)?,
+            Exit::Sbi(call) | Exit::Bridged(call) => {
+                self.used_bridge |= matches!(exit, Exit::Bridged(_));
+                self.serve_sbi(call)?
+            }
             Exit::BridgeMissed => self.crash(
                 "made an SBI call that the bridge could not bring to us in time, and may have got a \
                  wrong result; this host's kernel does not suit the bridge (`hartbreak bridge remove`)",
@@ -265,6 +272,7 @@ impl Hart {
         signals::aim_at(Some(&vcpu));
         self.registers = Registers::new(vcpu);
         self.presence = Presence::new(marker, self.index);
+        self.used_bridge = false;
         self.pmu.reset(&mut self.counters);
     }
 

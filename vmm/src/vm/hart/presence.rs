@@ -97,6 +97,21 @@ impl Presence {
         }
     }
 
+    /// Whether KVM may owe the hart the reset that goes with a start.
+    pub fn may_be_starting(&self) -> bool {
+        matches!(self.stage, Stage::Starting | Stage::Stopping)
+    }
+
+    /// For a hart that has just been restored.
+    pub fn assume(&mut self, stopped: bool) {
+        self.stage = if stopped {
+            Stage::Stopped
+        } else {
+            Stage::Running
+        };
+        self.expire();
+    }
+
     pub fn expire(&mut self) {
         self.fresh = false;
     }

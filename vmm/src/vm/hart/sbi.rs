@@ -1,7 +1,7 @@
 //! The SBI calls that KVM leaves to us: SSE, the PMU alias and the console.
 
 use vm_memory::{Bytes, GuestAddress};
-use vsbi::abi::{self, Error, SbiResult, pmu, sse};
+use vsbi::abi::{self, Error, SbiResult, pmu, sse, takeover};
 use vsbi::platform::{Call, Memory, Reg, Registers as _};
 use vsbi::sse::Reply;
 
@@ -32,6 +32,10 @@ impl Hart {
             extension if !self.offers(extension) => abi::encode(Err(Error::NotSupported)),
             sse::EID | sse::ALIAS_EID => self.serve_sse(call)?,
             pmu::ALIAS_EID => abi::encode(self.serve_pmu(call)?),
+            takeover::EID if call.function == takeover::TAKE_OVER => {
+                self.takes_overflows = false;
+                abi::encode(Ok(self.shared.sse.take_over()))
+            }
             BASE if call.function == BASE_PROBE => abi::encode(Ok(self.offers(a0).into())),
             DBCN => abi::encode(self.serve_console(call)),
             // The legacy calls return in `a0` alone.
@@ -54,7 +58,7 @@ impl Hart {
 
     fn offers(&self, extension: u64) -> bool {
         match extension {
-            sse::EID | sse::ALIAS_EID => self.shared.offers_sse,
+            takeover::EID | sse::EID | sse::ALIAS_EID => self.shared.offers_sse,
             pmu::ALIAS_EID => self.shared.offers_pmu,
             _ => matches!(extension, BASE | DBCN | LEGACY_PUTCHAR | LEGACY_GETCHAR),
         }

@@ -63,21 +63,28 @@ impl Aia {
     }
 
     fn configured(&self, name: u32) -> Result<u32, Error> {
-        let mut value = 0_u32;
-        let (group, addr) = (KVM_DEV_RISCV_AIA_GRP_CONFIG, &raw mut value as u64);
+        // SAFETY: attributes of this group are 32 bits wide.
+        unsafe { self.get(KVM_DEV_RISCV_AIA_GRP_CONFIG, name.into()) }
+    }
+
+    /// # Safety
+    /// `T` must be an integer as wide as the attribute.
+    pub(super) unsafe fn get<T: Default>(&self, group: u32, attr: u64) -> Result<T, Error> {
+        let mut value = T::default();
+        let addr = &raw mut value as u64;
         let mut attribute = kvm_device_attr {
             flags: 0,
             group,
-            attr: name.into(),
+            attr,
             addr,
         };
-        // SAFETY: attributes of this group are 32 bits wide, as `value` is.
+        // SAFETY: the caller vouches for the width.
         unsafe { self.device.get_device_attr(&mut attribute) }
             .doing("describe its interrupt controller")?;
         Ok(value)
     }
 
-    fn set<T>(&self, group: u32, attr: u64, value: &T) -> Result<(), Error> {
+    pub(super) fn set<T>(&self, group: u32, attr: u64, value: &T) -> Result<(), Error> {
         let attribute = kvm_device_attr {
             flags: 0,
             group,

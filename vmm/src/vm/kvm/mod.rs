@@ -4,6 +4,7 @@ mod aia;
 pub mod extensions;
 mod ioctls;
 mod reg;
+mod state;
 mod vcpu;
 
 use std::io;

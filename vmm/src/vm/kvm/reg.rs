@@ -33,6 +33,9 @@ impl RegId {
     pub const SCAUSE: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, scause);
     pub const STVAL: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, stval);
     pub const SATP: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, satp);
+    pub const SIE: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, sie);
+    pub const SSCRATCH: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, sscratch);
+    pub const SIP: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, sip);
     pub const IPRIO1H: Self = field!(AIA_CSR, kvm_riscv_aia_csr, iprio1h);
     pub const SSTATEEN0: Self = field!(STATEEN_CSR, kvm_riscv_smstateen_csr, sstateen0);
     pub const STEAL_TIME_PAGE: Self = field!(STA, kvm_riscv_sbi_sta, shmem_lo);
@@ -40,12 +43,21 @@ impl RegId {
     pub const TIMEBASE: Self = field!(KVM_REG_RISCV_TIMER, kvm_riscv_timer, frequency);
     /// The guest's `time`, which all harts share.
     pub const TIME: Self = field!(KVM_REG_RISCV_TIMER, kvm_riscv_timer, time);
+    pub const TIMER_COMPARE: Self = field!(KVM_REG_RISCV_TIMER, kvm_riscv_timer, compare);
 
+    pub const MACHINE_IDS: [Self; 3] = [
+        field!(KVM_REG_RISCV_CONFIG, kvm_riscv_config, mvendorid),
+        field!(KVM_REG_RISCV_CONFIG, kvm_riscv_config, marchid),
+        field!(KVM_REG_RISCV_CONFIG, kvm_riscv_config, mimpid),
+    ];
     pub const SATP_MODE: Self = field!(KVM_REG_RISCV_CONFIG, kvm_riscv_config, satp_mode);
     pub const CBOM_BLOCK: Self = field!(KVM_REG_RISCV_CONFIG, kvm_riscv_config, zicbom_block_size);
     pub const CBOZ_BLOCK: Self = field!(KVM_REG_RISCV_CONFIG, kvm_riscv_config, zicboz_block_size);
     /// Follows `satp_mode` since Linux 6.18, which kvm-bindings predates.
     pub const CBOP_BLOCK: Self = Self(Self::SATP_MODE.0 + 1);
+
+    /// It follows `f31`, and is the one register here that has 32 bits.
+    pub const FCSR: Self = Self(Self::float(32).0 & !KVM_REG_SIZE_MASK | KVM_REG_SIZE_U32);
 
     const fn new(group: u32, index: u64) -> Self {
         Self(KVM_REG_RISCV.cast_unsigned() | KVM_REG_SIZE_U64 | group as u64 | index)
@@ -54,6 +66,11 @@ impl RegId {
     /// `x1` to `x31`, with the pc in place of `x0`.
     pub const fn core(index: u64) -> Self {
         Self::new(KVM_REG_RISCV_CORE, index)
+    }
+
+    /// `f0` to `f31`, as doubles.
+    pub const fn float(index: u64) -> Self {
+        Self::new(KVM_REG_RISCV_FP_D, index)
     }
 
     /// Whether the guest has an ISA extension.

@@ -56,7 +56,7 @@ pub enum Exit {
 /// Only the thread that runs a vCPU has this, so only that thread touches its registers.
 #[derive(Debug)]
 pub struct Vcpu {
-    fd: Arc<VcpuFd>,
+    pub(super) fd: Arc<VcpuFd>,
     /// The mapping that `fd` owns. A signal handler writes one byte of it, so we never make a
     /// reference to the whole.
     run: NonNull<kvm_run>,

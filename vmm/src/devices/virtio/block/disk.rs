@@ -77,7 +77,7 @@ fn shell_word(path: &std::path::Path) -> String {
 }
 
 pub struct Disk {
-    file: File,
+    pub(super) file: File,
     pub len: u64,
     pub read_only: bool,
     /// On tmpfs, where no access waits for a device.

@@ -4,6 +4,7 @@
 //! from guest memory. That saves two thread switches. All else goes to the [`Worker`].
 
 mod disk;
+mod stamp;
 mod worker;
 
 use std::io::{self, ErrorKind};
@@ -19,6 +20,7 @@ use vm_memory::GuestMemoryMmap;
 
 use self::disk::Disk;
 pub use self::disk::{DiskError, DiskOption};
+pub use self::stamp::{DiskHandle, Stamp};
 use self::worker::{Job, Worker};
 use super::ring::{self, Ring};
 use super::{Device, Fault, Mmio, Model, mask};

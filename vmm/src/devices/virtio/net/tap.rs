@@ -57,7 +57,7 @@ fn parse_mac(text: &str) -> Result<[u8; 6], &'static str> {
 impl NetOption {
     /// The guest's address. The default is the same at each run, and differs between taps and
     /// between hosts, which may share a bridge.
-    pub(super) fn address(&self) -> [u8; 6] {
+    pub fn address(&self) -> [u8; 6] {
         self.mac.unwrap_or_else(|| {
             let mut hash = flate2::Crc::new();
             hash.update(&std::fs::read("/proc/sys/kernel/hostname").unwrap_or_default());

@@ -1,0 +1,157 @@
+//! A guest as an ELF core file, for gdb, drgn and crash.
+//!
+//! ```text
+//! ELF header | program headers | notes | RAM, with holes for its zeros
+//! ```
+//!
+//! RAM is in the file once. One segment shows it at its physical address, and further ones show parts
+//! of it where the kernel has mapped them, so that a debugger need not know RISC-V's page tables.
+
+mod linux;
+mod mappings;
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use object::elf;
+
+use crate::layout::{PAGE_SIZE, RAM_BASE};
+use crate::paging::AddressSpace;
+use crate::snapshot::pages::{Pages, Progress, index};
+use linux::VmCoreInfo;
+use mappings::Mapping;
+
+const FILE_HEADER: u16 = 64;
+const PROGRAM_HEADER: u16 = 56;
+
+/// Offsets in Linux's `struct elf_prstatus` for RV64, and its size.
+const PRSTATUS_PID: usize = 32;
+const PRSTATUS_REGISTERS: usize = 112;
+const PRSTATUS_SIZE: usize = 376;
+
+/// The type of our own note, which holds what `NT_PRSTATUS` has no place for.
+const NT_HARTBREAK_HART: u32 = 0x4842_0001;
+
+#[derive(Clone, Debug, Default)]
+pub struct Registers {
+    /// The pc, then `x1` to `x31`.
+    pub general: [u64; 32],
+    /// `f0` to `f31`, then `fcsr`.
+    pub float: Option<[u64; 33]>,
+    pub stopped: bool,
+    /// 1 for supervisor, 0 for user.
+    pub mode: u64,
+    /// `sstatus`, `sie`, `stvec`, `sscratch`, `sepc`, `scause`, `stval` and `sip`.
+    pub csrs: [u64; 8],
+    pub satp: u64,
+}
+
+/// Writes a paused VM to an empty file, and returns how many bytes of RAM that took.
+pub fn write(file: &File, harts: &[Registers], ram: &Pages, progress: Progress) -> io::Result<u64> {
+    // All harts see the same kernel. A stopped one's tables may have been freed.
+    let paging = harts.iter().filter(|hart| hart.satp >> 60 != 0);
+    let satp = (paging.min_by_key(|hart| hart.stopped)).map_or(0, |hart| hart.satp);
+    let mut segments = mappings::of_kernel(&ram.memory, satp);
+    segments.push(Mapping {
+        address: RAM_BASE,
+        physical: RAM_BASE,
+        bytes: ram.bytes(),
+    });
+
+    let mut notes: Vec<u8> = (1..).zip(harts).flat_map(hart_notes).collect();
+    let count = u16::try_from(1 + segments.len()).map_err(io::Error::other)?;
+    let notes_at = u64::from(FILE_HEADER) + u64::from(PROGRAM_HEADER) * u64::from(count);
+    let ram_at = (notes_at + notes.len() as u64 + linux::MAX_NOTE).next_multiple_of(PAGE_SIZE);
+
+    let (mut info, mut stored) = (VmCoreInfo::new(AddressSpace::new(&ram.memory, satp)), 0);
+    file.set_len(ram_at + ram.bytes())?;
+    ram.for_each_run(progress, |offset, run| {
+        info.search(&ram.memory, RAM_BASE + offset, run);
+        stored += run.len() as u64;
+        file.write_all_at(run, ram_at + offset)
+    })?;
+    if let Some(text) = info.text() {
+        notes.extend(note("VMCOREINFO", 0, text.as_bytes()));
+    }
+
+    let mut head = file_header(count);
+    let notes_size = notes.len() as u64;
+    head.extend(words(&[
+        elf::PT_NOTE.0.into(),
+        notes_at,
+        0,
+        0,
+        notes_size,
+        notes_size,
+        4,
+    ]));
+    for Mapping {
+        address,
+        physical,
+        bytes,
+    } in segments
+    {
+        // Readable, writable and executable.
+        let kind = u64::from(elf::PT_LOAD.0) | 0b111 << 32;
+        let offset = ram_at + (physical - RAM_BASE);
+        head.extend(words(&[
+            kind, offset, address, physical, bytes, bytes, PAGE_SIZE,
+        ]));
+    }
+    debug_assert_eq!(head.len(), index(notes_at));
+    file.write_all_at(&[head, notes].concat(), 0)
+        .map(|()| stored)
+}
+
+fn file_header(segments: u16) -> Vec<u8> {
+    // 64 bits, little-endian, version 1. gdb reads registers only for an OS ABI that it knows, and
+    // takes GNU's for Linux.
+    let identity = *b"\x7fELF\x02\x01\x01\x03\0\0\0\0\0\0\0\0";
+    let halves = |halves: &[u16]| Vec::from_iter(halves.iter().flat_map(|half| half.to_le_bytes()));
+    [
+        identity.into(),
+        halves(&[elf::ET_CORE.0, elf::EM_RISCV.0, 1, 0]),
+        // No entry point, the program headers next, and no sections.
+        words(&[0, FILE_HEADER.into(), 0]),
+        // The flags say compressed instructions and the double-float ABI.
+        halves(&[0b101, 0, FILE_HEADER, PROGRAM_HEADER, segments, 0, 0, 0]),
+    ]
+    .concat()
+}
+
+/// Debuggers take each `NT_PRSTATUS` for a thread, and the notes after it for that thread's. As
+/// in QEMU's dumps, hart 0 has the process ID 1.
+fn hart_notes((pid, hart): (u32, &Registers)) -> Vec<u8> {
+    let mut status = [0; PRSTATUS_SIZE];
+    status[PRSTATUS_PID..][..4].copy_from_slice(&pid.to_le_bytes());
+    status[PRSTATUS_REGISTERS..][..32 * 8].copy_from_slice(&words(&hart.general));
+    let float = (hart.float).map(|float| note("CORE", elf::NT_FPREGSET.0, &words(&float)));
+    let rest = [
+        &[hart.stopped.into(), hart.mode],
+        &hart.csrs[..],
+        &[hart.satp],
+    ]
+    .concat();
+    [
+        note("CORE", elf::NT_PRSTATUS.0, &status),
+        float.unwrap_or_default(),
+        note("HARTBREAK", NT_HARTBREAK_HART, &words(&rest)),
+    ]
+    .concat()
+}
+
+fn note(name: &str, kind: u32, data: &[u8]) -> Vec<u8> {
+    let size = |bytes: usize| u32::try_from(bytes).unwrap_or(u32::MAX);
+    let header = [size(name.len() + 1), size(data.len()), kind];
+    let mut note = header.map(u32::to_le_bytes).concat();
+    for part in [&[name.as_bytes(), b"\0"].concat(), data] {
+        note.extend(part);
+        note.resize(note.len().next_multiple_of(4), 0);
+    }
+    note
+}
+
+fn words(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}

@@ -1,0 +1,67 @@
+//! A VM as data: its [`State`], the [`pages`] of its RAM that matter, and the file that holds both.
+//!
+//! Nothing here needs KVM. A file is as untrusted as a guest: its sizes are checked here, and each
+//! part of its state by whatever takes it up. `docs/snapshots.md` describes the format.
+
+mod file;
+pub mod pages;
+mod shape;
+mod state;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use file::{RAM_OFFSET, Snapshot, write};
+pub use shape::{SavedDisk, Shape, stamp_disks};
+pub use state::{AiaState, HartState, Processor, State};
+
+/// Why a snapshot cannot be restored.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is {0}; give a file that `hartbreak snapshot` wrote")]
+    Foreign(&'static str),
+    #[error(
+        "it has format version {0}, and this release reads version {known}; use the release that wrote it",
+        known = file::VERSION
+    )]
+    Version(u64),
+    #[error("it is damaged: it has {actual} bytes instead of {expected}; copy it again")]
+    Length { expected: u64, actual: u64 },
+    #[error("it is damaged: {0}; use another copy")]
+    Damaged(String),
+    #[error("this host is unfit: {0}; restore it on a host like the one that saved it")]
+    Unfit(String),
+    #[error(
+        "its guest uses standard SSE, which this host does not offer; run `hartbreak bridge install` as root"
+    )]
+    NoBridge,
+    #[error(
+        "its guest has {saved} {what}, and {given} are given; give all of them in order, or none"
+    )]
+    Devices {
+        what: &'static str,
+        saved: usize,
+        given: usize,
+    },
+    #[error("its guest's disk {0:?} {1}; name the disk with --disk")]
+    DiskAbsent(PathBuf, &'static str),
+    #[error(
+        "the disk {0:?} has changed since ({1}), and the guest would corrupt it; give --disk a copy \
+         that `cp -p` made when the snapshot was taken"
+    )]
+    DiskChanged(PathBuf, &'static str),
+    #[error(transparent)]
+    Mismatch(#[from] crate::devices::Mismatch),
+    #[error("its events or counters do not fit: {0}")]
+    Model(#[from] vsbi::Unsound),
+}
+
+impl Error {
+    fn damaged_unless(sound: bool, what: &str) -> Result<(), Self> {
+        sound
+            .then_some(())
+            .ok_or_else(|| Self::Damaged(what.into()))
+    }
+}

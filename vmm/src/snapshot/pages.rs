@@ -1,0 +1,146 @@
+//! Finding the pages of guest RAM that are not zero, without touching those that nobody has.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vmm_sys_util::seek_hole::SeekHole;
+
+use super::RAM_OFFSET;
+use crate::layout::{PAGE_SIZE, RAM_BASE};
+
+pub const PAGE: usize = 4096;
+/// What is copied at once: enough to make a system call's cost small, and little enough to cache.
+const CHUNK: usize = 64 * PAGE;
+/// In `/proc/self/pagemap`: the page is present, or swapped out. `mincore` misses the second.
+const TOUCHED: u64 = 0b11 << 62;
+
+/// Hears how many bytes are done, and of how many. An error from it ends the work.
+pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> io::Result<()>;
+
+/// Guest RAM: a private mapping, anonymous except where a snapshot file shows through.
+#[derive(Clone)]
+pub struct Pages {
+    pub memory: GuestMemoryMmap,
+    pub backing: Option<Arc<File>>,
+}
+
+impl Pages {
+    pub fn bytes(&self) -> u64 {
+        self.memory.last_addr().0 + 1 - RAM_BASE
+    }
+
+    /// Shows `visit` each run of pages that are not zero, with its offset in RAM, in order.
+    pub fn for_each_run(
+        &self,
+        progress: Progress,
+        visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let read = |offset, buffer: &mut [u8]| {
+            let address = GuestAddress(RAM_BASE + offset);
+            (self.memory.read_slice(buffer, address)).map_err(io::Error::other)
+        };
+        nonzero_runs(&self.candidates()?, read, progress, visit)
+    }
+
+    /// The ranges that may hold something. The file is asked first: if it is being overwritten,
+    /// its pages have become our own by then.
+    fn candidates(&self) -> io::Result<Vec<Range<u64>>> {
+        let stored = self.backing.as_ref().map(|file| stored(file, self.bytes()));
+        let mut ranges = stored.transpose()?.unwrap_or_default();
+        // Without /proc, every page has to be looked at.
+        let touched = self.touched().ok();
+        ranges.extend(touched.unwrap_or_else(|| Vec::from_iter(Some(0..self.bytes()))));
+        ranges.sort_by_key(|range| range.start);
+        Ok(joined(ranges, 0))
+    }
+
+    fn touched(&self) -> io::Result<Vec<Range<u64>>> {
+        let map = File::open("/proc/self/pagemap")?;
+        let start = self.memory.get_host_address(GuestAddress(RAM_BASE));
+        let first = start.map_err(io::Error::other)? as u64 / PAGE_SIZE;
+        let pages = self.bytes() / PAGE_SIZE;
+        let (mut ranges, mut entries) = (Vec::new(), vec![[0; 8]; 4096]);
+        for done in (0..pages).step_by(entries.len()) {
+            entries.truncate(index(pages - done));
+            map.read_exact_at(entries.as_flattened_mut(), (first + done) * 8)?;
+            for (page, &entry) in (done..).zip(&entries) {
+                if u64::from_ne_bytes(entry) & TOUCHED != 0 {
+                    join(&mut ranges, page * PAGE_SIZE..(page + 1) * PAGE_SIZE, 0);
+                }
+            }
+        }
+        Ok(ranges)
+    }
+}
+
+/// The ranges of RAM for which a snapshot file has no hole.
+pub(super) fn stored(file: &File, memory: u64) -> io::Result<Vec<Range<u64>>> {
+    let (mut file, mut ranges, mut done) = (file.try_clone()?, Vec::new(), 0);
+    while let Some(data) = file.seek_data(RAM_OFFSET + done)?
+        && data < RAM_OFFSET + memory
+        && let Some(hole) = file.seek_hole(data)?
+    {
+        let start = data.saturating_sub(RAM_OFFSET) / PAGE_SIZE * PAGE_SIZE;
+        let end = hole.saturating_sub(RAM_OFFSET).next_multiple_of(PAGE_SIZE);
+        done = end.clamp(start + PAGE_SIZE, memory);
+        ranges.push(start..done);
+    }
+    Ok(ranges)
+}
+
+pub(super) fn nonzero_runs(
+    ranges: &[Range<u64>],
+    read: impl Fn(u64, &mut [u8]) -> io::Result<()>,
+    progress: Progress,
+    mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let total = ranges.iter().map(|range| range.end - range.start).sum();
+    let (mut done, mut buffer) = (0, vec![0; CHUNK]);
+    for range in ranges {
+        for start in range.clone().step_by(CHUNK) {
+            let chunk = &mut buffer[..index(range.end - start).min(CHUNK)];
+            read(start, chunk)?;
+            let mut at = 0;
+            while at < chunk.len() {
+                let pages = chunk[at..].as_chunks().0.iter();
+                let length = pages.take_while(|page| !is_zero(page)).count() * PAGE;
+                if length > 0 {
+                    visit(start + at as u64, &chunk[at..at + length])?;
+                }
+                at += length + PAGE;
+            }
+            done += chunk.len() as u64;
+            progress(done, total)?;
+        }
+    }
+    Ok(())
+}
+
+fn is_zero(page: &[u8; PAGE]) -> bool {
+    *page == [0; PAGE]
+}
+
+/// Adds a range that starts no earlier than the last, as part of it if at most `gap` lies between.
+pub(super) fn join(ranges: &mut Vec<Range<u64>>, next: Range<u64>, gap: u64) {
+    match ranges.last_mut() {
+        Some(last) if next.start <= last.end + gap => last.end = last.end.max(next.end),
+        _ => ranges.push(next),
+    }
+}
+
+pub(super) fn joined(sorted: Vec<Range<u64>>, gap: u64) -> Vec<Range<u64>> {
+    let mut ranges = Vec::new();
+    for range in sorted {
+        join(&mut ranges, range, gap);
+    }
+    ranges
+}
+
+/// A length or an offset within our address space.
+pub fn index(bytes: u64) -> usize {
+    bytes.try_into().unwrap_or(usize::MAX)
+}

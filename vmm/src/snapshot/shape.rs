@@ -1,0 +1,178 @@
+//! The options that made a VM, which make it again.
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use vsbi::abi::sse::EventId;
+
+use super::Error;
+use crate::devices::{DiskHandle, DiskOption, NetOption, Stamp};
+use crate::layout::{PAGE_SIZE, RAM_BASE, VIRTIO_SLOTS};
+use crate::options::RunOptions;
+use crate::qmp::schema::EventName;
+
+/// RISC-V's physical addresses have 56 bits.
+const MAX_MEMORY: u64 = (1 << 56) - RAM_BASE;
+const MAX_NAMES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub cpus: NonZeroUsize,
+    pub memory: u64,
+    /// As `--disable-ext` names them.
+    pub hidden: Vec<String>,
+    /// The numbers of `--sse-event`, and of `--nmi-event`.
+    pub sse_events: Vec<u32>,
+    pub nmi_event: u32,
+    /// The command line, if the guest is the built-in one. A reboot needs no more than that.
+    pub built_in: Option<String>,
+    pub disks: Vec<SavedDisk>,
+    pub nets: Vec<SavedNet>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedDisk {
+    /// Absolute. One that is not UTF-8 is mangled, and has to be given again.
+    pub path: String,
+    pub read_only: bool,
+    pub stamp: Stamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedNet {
+    pub tap: String,
+    pub mac: [u8; 6],
+}
+
+impl Shape {
+    /// The disks are left for [`stamp_disks`], which may have to wait for them.
+    pub fn of(options: &RunOptions, has_aia: bool) -> Self {
+        // The guest has found these missing, so a host that has them must keep them from it.
+        let missing = ["kvm-pmu"].into_iter().chain((!has_aia).then_some("aia"));
+        let missing = missing.filter(|name| !options.disables(name));
+        let net = |net: &NetOption| SavedNet {
+            tap: net.tap.clone(),
+            mac: net.address(),
+        };
+        let hidden = options.disable_ext.iter().cloned();
+        Self {
+            cpus: options.cpus,
+            memory: options.memory,
+            hidden: hidden.chain(missing.map(String::from)).collect(),
+            sse_events: options.sse_event.iter().map(|name| name.0.0).collect(),
+            nmi_event: options.nmi_event.0.0,
+            built_in: options.runs_built_in().then(|| options.cmdline.clone()),
+            disks: Vec::new(),
+            nets: options.devices.net.iter().map(net).collect(),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        Error::damaged_unless(
+            (1..=MAX_MEMORY).contains(&self.memory) && self.memory.is_multiple_of(PAGE_SIZE),
+            "its memory has an impossible size",
+        )?;
+        let names = self.hidden.iter().map(String::len);
+        let paths = self.disks.iter().map(|disk| disk.path.len());
+        let is_tap = |net: &SavedNet| format!("tap={}", net.tap).parse::<NetOption>().is_ok();
+        Error::damaged_unless(
+            self.hidden.len().max(self.sse_events.len()) <= MAX_NAMES
+                && self.disks.len() + self.nets.len() < VIRTIO_SLOTS as usize
+                && names.chain(paths).all(|length| length < 4096)
+                && self
+                    .nets
+                    .iter()
+                    .all(|net| net.tap.len() < libc::IFNAMSIZ && is_tap(net)),
+            "its options are ones that no VM has",
+        )
+    }
+
+    /// `given`, completed to the options of this VM. Devices that are given replace the saved ones.
+    pub fn options(&self, given: &RunOptions) -> Result<RunOptions, Error> {
+        let mut options = given.clone();
+        (options.cpus, options.memory) = (self.cpus, self.memory);
+        options.disable_ext = self.hidden.clone();
+        let name = |&id: &u32| EventName(EventId(id));
+        options.sse_event = self.sse_events.iter().map(name).collect();
+        options.nmi_event = name(&self.nmi_event);
+        match &self.built_in {
+            _ if given.kernel.is_some() => {}
+            Some(cmdline) if given.cmdline.is_empty() => options.cmdline = cmdline.clone(),
+            Some(_) => {}
+            None => options.kernel_unknown = true,
+        }
+
+        let devices = &mut options.devices;
+        if devices.disk.is_empty() {
+            devices.disk = (self.disks.iter().map(SavedDisk::find)).collect::<Result<_, _>>()?;
+        }
+        if devices.net.is_empty() {
+            let net = |net: &SavedNet| NetOption {
+                tap: net.tap.clone(),
+                mac: None,
+            };
+            devices.net = self.nets.iter().map(net).collect();
+        }
+        for (what, saved, given) in [
+            ("disks", self.disks.len(), devices.disk.len()),
+            ("network devices", self.nets.len(), devices.net.len()),
+        ] {
+            if saved != given {
+                return Err(Error::Devices { what, saved, given });
+            }
+        }
+        for (disk, saved) in devices.disk.iter_mut().zip(&self.disks) {
+            disk.read_only |= saved.read_only;
+        }
+        for (net, saved) in devices.net.iter_mut().zip(&self.nets) {
+            net.mac.get_or_insert(saved.mac);
+        }
+        Ok(options)
+    }
+
+    /// Checks that the guest will find each disk as it left it.
+    pub fn check_disks(&self, disks: &[DiskHandle]) -> Result<(), Error> {
+        for (saved, disk) in self.disks.iter().zip(disks) {
+            if let Some(difference) = saved.stamp.difference(&disk.stamp()?) {
+                return Err(Error::DiskChanged(disk.option.path.clone(), difference));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl SavedDisk {
+    /// A file from elsewhere must not be able to hand its guest one of this host's drives. Any
+    /// other file it can name only by knowing its length, its time and its first 64 KiB.
+    fn find(&self) -> Result<DiskOption, Error> {
+        let path = PathBuf::from(&self.path);
+        match path.metadata().map(|file| file.file_type()) {
+            Ok(kind) if kind.is_file() => Ok(DiskOption {
+                path,
+                read_only: self.read_only,
+            }),
+            Ok(kind) if kind.is_block_device() => Err(Error::DiskAbsent(
+                path,
+                "is a block device, which is attached only on request",
+            )),
+            _ => Err(Error::DiskAbsent(path, "is no longer there")),
+        }
+    }
+}
+
+/// Describes the disks of a paused VM, once they have come to rest.
+pub fn stamp_disks(disks: &[DiskHandle]) -> io::Result<Vec<SavedDisk>> {
+    let describe = |disk: &DiskHandle| {
+        disk.settle()?;
+        let path = std::path::absolute(&disk.option.path)?;
+        Ok(SavedDisk {
+            path: path.to_string_lossy().into(),
+            read_only: disk.option.read_only,
+            stamp: disk.stamp()?,
+        })
+    };
+    disks.iter().map(describe).collect()
+}

@@ -1,0 +1,127 @@
+//! Saving a paused [`Machine`] and putting it back, for a file or for a [`Capture`] in memory.
+
+mod backing;
+#[expect(dead_code, reason = "sweeps are its user")]
+mod capture;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_PMU;
+
+pub use backing::{Backing, Origin};
+
+use super::Error;
+use super::hart::saved::{REPLAY_CODE, REPLAY_OFFSET};
+use super::hart::{Hart, Reply};
+use super::kvm::RegId;
+use super::machine::Machine;
+use crate::snapshot::pages::Pages;
+use crate::snapshot::{self, Processor, Shape, State};
+
+impl Machine<'_> {
+    /// Fails if the guest may have state that KVM does not show.
+    pub fn check_saveable(&self) -> Result<(), Error> {
+        // KVM serves that PMU's calls itself and counts none of them, so nothing tells whether the
+        // guest has made any. Where the host has no such PMU, the register does not exist.
+        let pmu = RegId::sbi_extension(KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_PMU);
+        let offered = self.on_hart(0, move |hart| {
+            let vcpu = hart.registers.settled()?;
+            Ok::<_, Error>(vcpu.get(pmu).is_ok_and(|on| on != 0))
+        })?;
+        if offered { Err(Error::KvmPmu) } else { Ok(()) }
+    }
+
+    /// Pauses the VM, and returns all of it but its RAM and the stamps of its disks.
+    pub fn save(&mut self) -> Result<State, Error> {
+        self.check_saveable()?;
+        self.pause()?;
+        // First, as a hart that turns out to have restarted loses its events and its IMSIC.
+        let harts: Vec<_> = (self.on_all(Hart::save).into_iter()).collect::<Result<_, _>>()?;
+        let instance = self.instance.get();
+        let aia = instance.aia.as_ref().map(|aia| aia.save(harts.len()));
+        Ok(State {
+            shape: Shape::of(self.options, aia.is_some()),
+            processor: Processor::of(&instance.platform),
+            time: self.paused_at.unwrap_or_default(),
+            harts,
+            aia: aia.transpose()?,
+            devices: self.shared.devices.save(),
+            sse: self.shared.sse.save(),
+        })
+    }
+
+    /// Guest RAM, for any thread to read while the VM stays paused.
+    pub fn pages(&self) -> Pages {
+        Pages {
+            memory: self.shared.ram.memory.clone(),
+            backing: self.backing.as_ref().map(Backing::file),
+        }
+    }
+
+    /// Makes a VM that has been started paused, and has never run, into the one in a file.
+    pub fn restore(&mut self, origin: Origin) -> Result<(), Error> {
+        let path = origin.path.clone();
+        blame(&path, self.restore_from(origin))?;
+        if self.options.paused {
+            Ok(())
+        } else {
+            self.resume()
+        }
+    }
+
+    fn restore_from(&mut self, origin: Origin) -> Result<(), Error> {
+        let (state, backing) = origin.map(&self.shared.ram)?;
+        let host = Processor::of(&self.instance.get().platform);
+        state.processor.check_fit(&host)?;
+        state.shape.check_disks(self.shared.devices.disks())?;
+        self.boot.kernel.expect_used_memory();
+        let (is_safe, state) = (backing.is_safe(), Arc::new(state));
+        self.backing = Some(backing);
+        if !is_safe {
+            self.let_go_of_file()?;
+        }
+        self.put_back(&state)
+    }
+
+    /// Gives a saved state to a paused VM with a new instance, whose RAM is as it was.
+    fn put_back(&mut self, state: &Arc<State>) -> Result<(), Error> {
+        let (instance, shared) = (self.instance.get(), &self.shared);
+        (shared.devices.restore(&state.devices)).map_err(snapshot::Error::from)?;
+        (shared.sse.restore(&state.sse)).map_err(snapshot::Error::from)?;
+        if let Some((aia, saved)) = instance.aia.as_ref().zip(state.aia.as_ref()) {
+            aia.restore(saved)?;
+        }
+
+        instance.show_spare_page(&shared.ram)?;
+        // SAFETY: the page is ours and no hart is running, so the code's place is ours to write.
+        // The system call takes no pointer that it follows, and makes every thread fetch afresh.
+        unsafe {
+            let place = shared.ram.spare_page().add(REPLAY_OFFSET);
+            place.cast::<[u32; 3]>().write_volatile(REPLAY_CODE);
+            libc::syscall(SYS_RISCV_FLUSH_ICACHE, 0, usize::MAX, 0);
+        }
+
+        let (time, has_sstc) = (state.time, instance.platform.isa.contains(&"sstc"));
+        self.paused_at = Some(time);
+        self.on_hart(0, move |hart| {
+            hart.registers.settled()?.set(RegId::TIME, time)
+        })?;
+        let restore = |link: &super::hart::Link| {
+            let state = state.clone();
+            link.post(move |hart| hart.restore(&state.harts[hart.index], has_sstc))
+        };
+        let replies: Vec<_> = self.shared.links().iter().map(restore).collect();
+        replies.into_iter().try_for_each(Reply::wait)
+    }
+}
+
+const SYS_RISCV_FLUSH_ICACHE: libc::c_long = 259;
+
+/// Names the file in an error that is about a snapshot.
+fn blame<T>(path: &Path, result: Result<T, Error>) -> Result<T, Error> {
+    result.map_err(|error| match error {
+        Error::Saved(problem) => Error::Restore(path.into(), problem),
+        other => other,
+    })
+}
