@@ -1,7 +1,7 @@
 //! Hart 1 fires `events=N` events at hart 0, one at a time and at random moments. Hart 0 meanwhile
 //! fills all its registers at random, does one thing with them, and checks every one.
 //!
-//! It prints `handled N`, and for each activity how many events landed in its own instructions.
+//! It prints `fired N` at each thousand, and at the end `handled N` and for each activity how many events landed in its own instructions.
 
 #![no_std]
 #![no_main]
@@ -106,6 +106,9 @@ extern "C" fn fire() -> ! {
             HANDLED.load(SeqCst) == fired
                 && (at_once || asleep || ROUND_BEGAN_AT.load(SeqCst) == fired)
         });
+        if fired.is_multiple_of(1000) {
+            println!("fired {fired}");
+        }
     }
     DONE.store(true, SeqCst);
     hart::wake(0);

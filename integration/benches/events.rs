@@ -1,0 +1,102 @@
+//! What SBI calls, events and overflow samples cost the guest, by guests/src/bin/bench.rs.
+
+#![cfg(target_arch = "riscv64")]
+
+use integration::report::{Table, unit};
+use integration::{Outcome, files, run};
+
+/// The values of the guest's `transport=` that the hosts serve.
+const TRANSPORTS: &[&str] = &["alias"];
+
+fn measure(transport: &str, harts: &str, options: &str) -> Outcome {
+    let (kernel, cmdline) = (
+        files::guest("bench"),
+        format!("transport={transport} {options}"),
+    );
+    run(&["--kernel", &kernel, "--cpus", harts, "--cmdline", &cmdline]).success()
+}
+
+#[test]
+fn calls_and_events() {
+    for transport in TRANSPORTS {
+        let one = measure(transport, "1", "samples=0");
+        let many = measure(transport, "32", "samples=0 only=self-inject").figure("self-inject");
+        let mut table = Table::new(&format!("Calls and events, by the {transport} ID"));
+        table.row("SBI call that KVM serves", one.figure("base-call"), unit());
+        table.row(
+            "SBI call that the VMM serves (attribute read)",
+            one.figure("sse-call"),
+            unit(),
+        );
+        table
+            .row(
+                "self-inject and complete",
+                one.figure("self-inject"),
+                unit(),
+            )
+            .at_most_counted(33_000.0);
+        table
+            .row("the same with 32 vCPUs", many, unit())
+            .peer("1 vCPU", one.figure("self-inject"))
+            .at_most_counted(33_000.0);
+        table.print();
+    }
+}
+
+fn samples(source: &str) {
+    for transport in TRANSPORTS {
+        let mut table = Table::new(&format!(
+            "Overflow samples from the {source}, by the {transport} ID"
+        ));
+        for (name, work) in [
+            ("overflow", "overflow, empty handler and complete"),
+            (
+                "linux-sample",
+                "the same with attribute read, counter stop and restart",
+            ),
+        ] {
+            let outcome = measure(transport, "1", &format!("only={name}"));
+            assert_eq!(
+                outcome.stderr.contains("timer's estimate"),
+                source == "timer"
+            );
+            table.row(work, outcome.figure(name), unit());
+        }
+        table.print();
+    }
+}
+
+#[test]
+fn samples_by_timer() {
+    samples("timer");
+}
+
+mod as_root {
+    #[test]
+    fn samples_by_perf() {
+        super::samples("perf event");
+    }
+}
+
+mod outside {
+    use integration::report::Table;
+    use integration::{Process, files, outside};
+
+    /// The floor that firmware sets, with no hypervisor in the way.
+    #[test]
+    fn opensbi() {
+        let mut table = Table::new("Calls and events on bare OpenSBI");
+        for (clock, unit) in [(&["--counted"][..], "instructions"), (&[], "ns")] {
+            let options = [clock, &["--cpus", "1", "--cmdline", "samples=0"]].concat();
+            let outcome = Process::run(&mut outside::firmware(&files::guest("bench"), &options));
+            for (name, work) in [
+                ("base-call", "SBI call"),
+                ("sse-call", "attribute read"),
+                ("self-inject", "self-inject and complete"),
+            ] {
+                table.row(work, outcome.figure(name), unit);
+            }
+        }
+        table.print();
+    }
+}
