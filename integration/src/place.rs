@@ -31,3 +31,12 @@ pub fn not_run(reason: &str) -> ! {
     // The status that automake's test drivers take for a skip.
     process::exit(77)
 }
+
+/// The values of the test guests' `transport=` that this host serves.
+pub fn transports() -> &'static [&'static str] {
+    if bridged() {
+        &["alias", "standard"]
+    } else {
+        &["alias"]
+    }
+}
