@@ -5,6 +5,7 @@
 //! visits, not time, spares a hart that the host has merely not run.
 
 use core::sync::atomic::AtomicU64;
+use core::time::Duration;
 
 use vsbi::abi::SbiResult;
 
@@ -16,7 +17,6 @@ use crate::perf::{Plan, Route, Sampler};
 use crate::time;
 use crate::trap::Frame;
 
-const VISITS_PER_SECOND: u64 = 20;
 const STRIKES_FOR_LOCKUP: u64 = 10;
 
 per_cpu! {
@@ -30,10 +30,10 @@ pub struct Watchdog {
 
 impl Watchdog {
     /// `then` runs in the handler on the locked-up hart, after the report, once for each lockup.
-    pub fn start(then: fn(&Frame)) -> SbiResult<Self> {
+    pub fn start(threshold: Duration, then: fn(&Frame)) -> SbiResult<Self> {
         let plan = Plan {
             route: Route::Overflow,
-            rate: VISITS_PER_SECOND,
+            rate: (STRIKES_FOR_LOCKUP * 1000 / threshold.as_millis().max(1) as u64).max(1),
             hart: None,
         };
         let _sampler = Sampler::start(plan, move |frame| {

@@ -58,8 +58,11 @@ impl Hart {
 
     /// The first online hart whose ID is at least `id`, going round.
     pub fn online_from(id: usize) -> Self {
-        let later = Self::online().find(|hart| hart.0 >= id);
-        later.or(Self::online().next()).unwrap_or(Self::this())
+        let harts = &machine().harts;
+        let (earlier, later) = harts.split_at(harts.partition_point(|&other| other < id));
+        let mut round = later.iter().chain(earlier).map(|&id| Self(id));
+        let found = round.find(|&hart| sched::queue_is_open(hart));
+        found.unwrap_or_else(Self::this)
     }
 
     /// The next online hart, which is this one if there is no other.

@@ -7,7 +7,7 @@ use vsbi::abi::pmu::{self, Function, event, start, stop};
 use vsbi::abi::{Error, SbiResult};
 
 use crate::percpu::{hart_read, hart_write, per_cpu};
-use crate::sbi;
+use crate::{sbi, sse};
 
 const CLOSED: usize = usize::MAX;
 
@@ -53,10 +53,14 @@ pub fn stop() -> SbiResult<()> {
 }
 
 pub fn close() {
-    // From here on, a late overflow's handler finds nothing to restart.
-    let index = INDEX.this_cpu().xchg(CLOSED);
+    let index = hart_read!(INDEX);
     if index != CLOSED {
+        // An overflow between the next two steps would restart the counter or, in the other order,
+        // never be cleared.
+        sse::mask();
         // This frees the counter even if it reports that it was stopped already.
         let _ = call(Function::Stop, [index, 1, stop::RESET as usize, 0]);
+        hart_write!(INDEX, CLOSED);
+        sse::unmask();
     }
 }

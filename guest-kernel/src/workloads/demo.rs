@@ -75,7 +75,7 @@ pub fn hang(options: &Options) -> Result {
     let _backtracer = Backtracer::install(|_| ())?;
     let watchdog = options.flag("watchdog")?;
     let _watchdog = watchdog
-        .then(|| Watchdog::start(|_| panic!("hard lockup")))
+        .then(|| Watchdog::start(Duration::from_millis(500), |_| panic!("hard lockup")))
         .transpose()?;
     hang_on(Hart::last(), |hart| {
         println!("hang: {hart} is stuck with interrupts off")

@@ -37,6 +37,13 @@ mod on_server {
         assert_eq!(number_before(" passed", &outcome.stdout), 9.0);
     }
 
+    #[test]
+    fn passes_on_five_harts_in_32_mib() {
+        let workload = "selftest injections=4";
+        let outcome = run(&["--cpus", "5", "--memory", "32M", "--cmdline", workload]);
+        assert_passed(outcome, &[ATOMICS]);
+    }
+
     mod counted {
         use super::*;
 
@@ -44,13 +51,6 @@ mod on_server {
         fn passes_on_one_hart() {
             let outcome = boot(1, "selftest injections=4");
             assert_passed(outcome, &[ATOMICS, "lacks a second hart"]);
-        }
-
-        #[test]
-        fn passes_on_five_harts_in_32_mib() {
-            let workload = "selftest injections=4";
-            let outcome = run(&["--cpus", "5", "--memory", "32M", "--cmdline", workload]);
-            assert_passed(outcome, &[ATOMICS]);
         }
     }
 

@@ -108,9 +108,9 @@ fn wild_frame_pointers() -> Result {
 
 /// It spares harts that are idle, or busy with interrupts off most of the time.
 fn watchdog() -> Result {
-    let _watchdog = Watchdog::start(check_and_release)?;
+    let _watchdog = Watchdog::start(Duration::from_millis(125), check_and_release)?;
     let load = Load::on([Hart::this()].into_iter());
-    sched::sleep(Duration::from_millis(700));
+    sched::sleep(Duration::from_millis(200));
     drop(load);
     expect_eq!(take_reports(), [0, 0]);
     demo::hang_on(Hart::last(), |_| ()).join();

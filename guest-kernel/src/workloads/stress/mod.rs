@@ -27,7 +27,7 @@ use crate::{mm, sse, time, trap};
 
 const OPERATIONS_PER_TASK: u64 = 100_000;
 const SLICE: Duration = Duration::from_micros(300);
-const STORM_RATE: u64 = 4999;
+const STORM_RATE: u64 = 1999;
 
 per_cpu! {
     static EVENTS: AtomicU64 = AtomicU64::new(0);
