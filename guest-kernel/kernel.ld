@@ -27,7 +27,7 @@ SECTIONS {
     }
     ASSERT(__percpu_end - __percpu_start <= 2K, "per-CPU data is out of a 12-bit offset's reach")
 
-    .data : { *(.data .data.* .sdata .sdata.*) }
+    .data : { *(.data .data.* .sdata .sdata.*) . = ALIGN(8); __data_end = .; }
 
     /* User programs are linked where they run, and stored here. */
     __user_text = ALIGN(4K);
@@ -39,6 +39,9 @@ SECTIONS {
         *(.bss .bss.* .sbss .sbss.*)
         . = ALIGN(8);
         __bss_end = .;
+        /* What a restart goes back to: the device tree's address, and a copy of all variables. */
+        __first_state = .;
+        . += 8 + __data_end - __percpu_start;
     }
     __image_end = ALIGN(4K);
 

@@ -1,6 +1,7 @@
 //! From the first instruction to the first task.
 
 mod machine;
+mod restart;
 
 use alloc::sync::Arc;
 
@@ -11,6 +12,7 @@ use crate::sched::{self, Task};
 use crate::trap::assembly;
 use crate::{mm, percpu, trap, workloads};
 pub use machine::machine;
+pub use restart::{has_restarted, restart};
 
 assembly!(
     "start.S",

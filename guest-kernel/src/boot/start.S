@@ -1,6 +1,7 @@
 # The boot hart starts here, with a0 = its ID and a1 = the device tree.
 .pushsection .text.start, "ax"
 FUNCTION _start
+    call    keep_first_state
     la      t0, __bss_start
     la      t1, __bss_end
 1:  sd      zero, (t0)

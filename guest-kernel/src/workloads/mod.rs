@@ -8,6 +8,7 @@ mod selftest;
 mod shares;
 mod simple;
 mod stress;
+mod takeover;
 
 use alloc::format;
 use alloc::string::String;
@@ -80,6 +81,7 @@ const WORKLOADS: &[Workload] = &[
     workload("hang", "watchdog", demo::hang),
     workload("ras", "", ras::run),
     workload("panic", "handler", simple::panic),
+    workload("takeover", "host", takeover::run),
     workload("bench-percpu", "", bench::percpu::run),
     workload("bench-pipes", "groups loops", bench::pipes::run),
     workload("bench-sampling", "rate ms seconds", bench::sampling::run),
