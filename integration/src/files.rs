@@ -19,6 +19,11 @@ pub fn hartbreak() -> String {
     staged("bin/hartbreak")
 }
 
+/// The binary that users get. It is built only for tests in a module named `dist`.
+pub fn dist() -> String {
+    staged("dist/hartbreak")
+}
+
 /// The ELF file of the guest inside that binary.
 pub fn built_in_guest() -> String {
     guest("built-in")

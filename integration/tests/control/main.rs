@@ -4,6 +4,7 @@
 mod bad_input;
 mod cli;
 mod commands;
+mod dist;
 mod flat;
 mod framing;
 mod run;

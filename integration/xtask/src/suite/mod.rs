@@ -19,7 +19,7 @@ use self::place::Place;
 use self::runner::{Case, Runner};
 use self::tally::Tally;
 use crate::host::{self, Host};
-use crate::stage::{self, Stage};
+use crate::stage::{self, Hartbreak, Stage};
 use crate::toolchain::{LINUX, workspace};
 
 /// Enough that a boot costs little, and few enough that the hosts finish together.
@@ -65,6 +65,10 @@ impl Suite {
             let mut cases = self.build(&stage, kind)?;
             if kind == Kind::Test && self.wants_unit_tests() {
                 cases.extend(unit_tests(&stage, &tally)?);
+            }
+            let wants_dist = |path: String| place::within(&path, "dist") && self.selects(&path);
+            if cases.iter().map(Case::path).any(wants_dist) {
+                stage.add("dist/hartbreak", &Hartbreak::build("dist")?.binary)?;
             }
             self.run_cases(&stage, &tally, cases, kind)?;
         }
