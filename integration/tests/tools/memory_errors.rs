@@ -80,6 +80,18 @@ mod on_server {
     }
 
     #[test]
+    fn a_snapshot_carries_an_unread_report() {
+        let mut vm = start("1", "idle", "idle: ready");
+        vm.cli(&["pause"]).success();
+        inject(&mut vm, "0x88001000", &[]).success();
+        vm.cli(&["snapshot", "saved"]).success();
+        let mut copy = Vm::start(&["--restore", &vm.path("saved"), "--paused"]);
+        inject(&mut copy, "0x88002000", &[]).failure(&["not acknowledged"]);
+        copy.cli(&["resume"]).success();
+        assert!(copy.wait_for("ras:").contains("0x88001000"));
+    }
+
+    #[test]
     fn the_device_tree_reserves_and_describes_the_sources() {
         let dir = integration::temp_dir();
         let dtb = dir.path().join("dtb").display().to_string();

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Problem, Symbol, Symbols};
+use crate::boot::Source;
 use crate::log;
 use crate::qmp::Client;
 
@@ -39,7 +40,7 @@ pub enum KernelSymbols {
         path: PathBuf,
         inode: u64,
     },
-    /// The kernel came through a pipe.
+    /// The kernel came through a pipe, or in a snapshot.
     Gone,
 }
 
@@ -72,10 +73,19 @@ impl SymbolOptions {
 }
 
 impl KernelSymbols {
+    pub fn built_in(elf: &'static [u8]) -> Result<Self, Problem> {
+        let symbols = super::elf::read(&Source::from_bytes(String::new(), elf.into()))?;
+        Ok(Self::BuiltIn { symbols })
+    }
+
     fn load(self) -> Result<Symbols, Error> {
         let (name, path, inode) = match self {
             Self::BuiltIn { symbols } => return Ok(Symbols::new(symbols)),
-            Self::Gone => return Err(Error::NoneInKernel("it was not loaded from a file".into())),
+            Self::Gone => {
+                return Err(Error::NoneInKernel(
+                    "it came from a pipe or a snapshot".into(),
+                ));
+            }
             Self::File { name, path, inode } => (name, path, inode),
         };
         let lacking = |why: &str| Error::NoneInKernel(format!("{name:?} {why}"));

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use super::Control;
 use super::commands::{Result, now};
 use crate::qmp::Error;
-use crate::symbols::{KernelInfo, KernelSymbols, Symbols};
+use crate::symbols::{KernelInfo, KernelSymbols};
 use crate::vm::BUILT_IN_GUEST;
 use crate::vm::kvm::RegId;
 
@@ -15,12 +15,7 @@ pub fn query(control: &mut Control) -> Result {
     let vectors = machine.on_all(|hart| hart.registers.settled()?.get(RegId::STVEC));
     let symbols = match (&machine.options.kernel, machine.boot.kernel.file()) {
         (None, _) if machine.options.kernel_unknown => KernelSymbols::Gone,
-        (None, _) => {
-            let symbols = Symbols::parse(BUILT_IN_GUEST).map_err(Error::new)?;
-            KernelSymbols::BuiltIn {
-                symbols: symbols.iter().cloned().collect(),
-            }
-        }
+        (None, _) => KernelSymbols::built_in(BUILT_IN_GUEST).map_err(Error::new)?,
         (Some(name), Some(file)) => KernelSymbols::File {
             name: name.display().to_string(),
             path: format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into(),

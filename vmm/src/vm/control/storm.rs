@@ -81,6 +81,13 @@ struct Occurrence {
     ticket: Ticket,
     /// `None` if somebody else raised it, and we only merged into it.
     raised: Option<Instant>,
+    entered: bool,
+}
+
+impl Occurrence {
+    fn awaits_entry(&self) -> bool {
+        self.raised.is_some() && !self.entered
+    }
 }
 
 impl Storm {
@@ -100,12 +107,12 @@ impl Storm {
             .map_err(Error::new)?;
         self.report.raised += 1;
         self.report.merged += u64::from(raised.merged);
-        self.report.pending += u64::from(!raised.merged);
         self.report.seconds = (now - self.began).as_secs_f64();
         if !self.open.iter().any(|open| open.ticket == raised.ticket) {
             self.open.push(Occurrence {
                 ticket: raised.ticket,
                 raised: (!raised.merged).then_some(now),
+                entered: false,
             });
         }
         // Making up for a long delay in a burst would merge raises by no fault of the guest.
@@ -120,38 +127,35 @@ impl Storm {
             let Some(index) = self.open.iter().position(|open| open.ticket == ticket) else {
                 continue;
             };
-            let raised = self.open[index].raised;
-            if matches!(notice, Notice::Ended { .. }) {
-                self.open.remove(index);
-                self.last_step = self.last_step.max(at);
-            }
-            let Some(raised) = raised else { continue };
-            let (latency, report) = (
-                (at - raised).as_nanos().try_into().unwrap_or(u64::MAX),
-                &mut self.report,
-            );
-            // Recording fails only for a latency of centuries.
-            match notice {
+            let open = &mut self.open[index];
+            let latency = open
+                .raised
+                .and_then(|raised| (at - raised).as_nanos().try_into().ok());
+            let histogram = match notice {
                 Notice::Entered { .. } => {
-                    (report.pending, report.delivered) = (report.pending - 1, report.delivered + 1);
-                    let _ = self.entry.record(latency);
+                    (!std::mem::replace(&mut open.entered, true)).then_some(&mut self.entry)
                 }
-                Notice::Ended { outcome, .. } => match outcome {
-                    Outcome::Completed(_) => {
-                        report.completed += 1;
-                        let _ = self.completion.record(latency);
-                    }
-                    Outcome::Dropped => {
-                        (report.pending, report.dropped) = (report.pending - 1, report.dropped + 1)
-                    }
-                    Outcome::Abandoned(_) => {}
-                },
+                Notice::Ended { outcome, .. } => {
+                    self.close(index, at);
+                    matches!(outcome, Outcome::Completed(_)).then_some(&mut self.completion)
+                }
+            };
+            if let Some((histogram, latency)) = histogram.zip(latency) {
+                // This fails only for a latency of centuries.
+                let _ = histogram.record(latency);
             }
         }
     }
 
+    fn close(&mut self, index: usize, at: Instant) {
+        self.report.dropped += u64::from(self.open.remove(index).awaits_entry());
+        self.last_step = self.last_step.max(at);
+    }
+
     fn finish(&mut self) -> jobs::Outcome {
         self.account();
+        (self.report.delivered, self.report.completed) = (self.entry.len(), self.completion.len());
+        self.report.pending = self.open.iter().filter(|open| open.awaits_entry()).count() as u64;
         self.report.entry_ns = percentiles(&self.entry);
         self.report.completion_ns = percentiles(&self.completion);
         Some(value(&self.report))
@@ -170,9 +174,15 @@ impl Storm {
                 }
             }
             (None, Some(oldest)) if self.last_step + self.timeout <= now => {
-                self.report.stuck = control.why_unfinished(oldest.ticket);
+                let ticket = oldest.ticket;
+                self.report.stuck = control.why_unfinished(ticket);
                 if self.report.stuck.is_some() {
                     return self.finish();
+                }
+                // It has ended just now, or else a roll-back has undone it without a notice.
+                self.account();
+                if self.open.first().is_some_and(|open| open.ticket == ticket) {
+                    self.close(0, now);
                 }
             }
             _ => {}
@@ -184,8 +194,13 @@ impl Storm {
 
 impl Job for Storm {
     fn deadline(&self) -> Option<Instant> {
+        let patience = if self.open.is_empty() {
+            Duration::ZERO
+        } else {
+            self.timeout
+        };
         self.meter
-            .deadline(self.next_raise().unwrap_or(self.last_step + self.timeout))
+            .deadline(self.next_raise().unwrap_or(self.last_step + patience))
     }
 
     fn on_deadline(&mut self, control: &mut Control) -> jobs::Outcome {
