@@ -49,7 +49,7 @@ impl Control<'_> {
     /// becomes pending, after the moment that the file shows.
     pub(super) fn admit(&mut self, command: &str) -> Result<()> {
         match (&mut self.writing, command) {
-            (None, _) | (_, "quit" | "inject-sse" | "inject-nmi") => {}
+            (None, _) | (_, "quit" | "inject-sse" | "inject-nmi" | "job-cancel") => {}
             (Some(writing), "stop") => writing.resume = false,
             _ if command.starts_with("query-") => {}
             _ => {
