@@ -2,11 +2,9 @@
 
 #![cfg(target_arch = "riscv64")]
 
+use integration::place::{bridged, transports};
 use integration::report::{Table, unit};
 use integration::{Outcome, files, run};
-
-/// The values of the guest's `transport=` that the hosts serve.
-const TRANSPORTS: &[&str] = &["alias"];
 
 fn measure(transport: &str, harts: &str, options: &str) -> Outcome {
     let (kernel, cmdline) = (
@@ -16,9 +14,13 @@ fn measure(transport: &str, harts: &str, options: &str) -> Outcome {
     run(&["--kernel", &kernel, "--cpus", harts, "--cmdline", &cmdline]).success()
 }
 
-#[test]
 fn calls_and_events() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
+        let target = match (*transport, bridged()) {
+            ("alias", false) => 33_000.0,
+            ("alias", true) => 25_000.0,
+            _ => 35_000.0,
+        };
         let one = measure(transport, "1", "samples=0");
         let many = measure(transport, "32", "samples=0 only=self-inject").figure("self-inject");
         let mut table = Table::new(&format!("Calls and events, by the {transport} ID"));
@@ -34,17 +36,17 @@ fn calls_and_events() {
                 one.figure("self-inject"),
                 unit(),
             )
-            .at_most_counted(33_000.0);
+            .at_most_counted(target);
         table
             .row("the same with 32 vCPUs", many, unit())
             .peer("1 vCPU", one.figure("self-inject"))
-            .at_most_counted(33_000.0);
+            .at_most_counted(target);
         table.print();
     }
 }
 
 fn samples(source: &str) {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let mut table = Table::new(&format!(
             "Overflow samples from the {source}, by the {transport} ID"
         ));
@@ -66,15 +68,22 @@ fn samples(source: &str) {
     }
 }
 
-#[test]
-fn samples_by_timer() {
-    samples("timer");
-}
-
-mod as_root {
+mod with_and_without_bridge {
     #[test]
-    fn samples_by_perf() {
-        super::samples("perf event");
+    fn calls_and_events() {
+        crate::calls_and_events();
+    }
+
+    #[test]
+    fn samples_by_timer() {
+        crate::samples("timer");
+    }
+
+    mod as_root {
+        #[test]
+        fn samples_by_perf() {
+            crate::samples("perf event");
+        }
     }
 }
 

@@ -2,17 +2,17 @@
 
 #![cfg(target_arch = "riscv64")]
 
-mod conformance;
-mod injection;
 mod oracle;
 mod registers;
 mod sampling;
-mod trace;
+mod with_and_without_bridge {
+    mod conformance;
+    mod injection;
+    mod trace;
+}
 
+use integration::place::transports;
 use integration::{Outcome, Vm, files};
-
-/// The values of the guests' `transport=` that the hosts serve. Tests of SSE calls run by each.
-const TRANSPORTS: &[&str] = &["alias"];
 
 fn start_guest(name: &str, harts: u32, transport: &str, options: &str) -> Vm {
     let (kernel, harts) = (files::guest(name), harts.to_string());
@@ -27,5 +27,5 @@ fn run_guest(name: &str, harts: u32, options: &str) -> Vec<Outcome> {
             .wait()
             .success()
     };
-    TRANSPORTS.iter().map(by).collect()
+    transports().iter().map(by).collect()
 }

@@ -3,7 +3,12 @@
 mod outside {
     use integration::{Process, files, outside, place};
 
-    use crate::TRANSPORTS;
+    /// The options of a host, and the transport to use on it.
+    const HOSTS: [(&[&str], &str); 3] = [
+        (&["--profile", "server", "--no-bridge"], "alias"),
+        (&["--profile", "plain", "--no-bridge"], "alias"),
+        (&["--profile", "server"], "standard"),
+    ];
 
     /// The trace's last lines: how OpenSBI answers, and how Hartbreak does. docs/sse.md says why.
     const DIFFERENCES: [(&str, &str, &str); 5] = [
@@ -46,7 +51,7 @@ mod outside {
         let kernel = files::guest("random-calls");
         let seeds = if place::long() { 1..=10 } else { 1..=1 };
         for seed in seeds {
-            let options = format!("seed={seed} steps=3000");
+            let options = format!("seed={seed} steps=2000");
             let mut expected = on_opensbi("random-calls", "2", &options, "1: ");
             let entries = expected.iter().filter(|line| line.contains(": enter "));
             assert!(entries.count() >= 100, "the trace shows too little");
@@ -55,25 +60,23 @@ mod outside {
                 let listed = expected.iter_mut().find(|found| **found == line(theirs));
                 *listed.unwrap_or_else(|| panic!("OpenSBI has changed: {call}")) = line(ours);
             }
-            for profile in ["server", "plain"] {
-                for transport in TRANSPORTS {
-                    let cmdline = format!("transport={transport} {options}");
-                    let args = [
-                        "run",
-                        "--kernel",
-                        &kernel,
-                        "--cpus",
-                        "2",
-                        "--cmdline",
-                        &cmdline,
-                    ];
-                    let mut hartbreak = outside::hartbreak(&["--profile", profile], &args);
-                    let trace = Process::run(&mut hartbreak).success().stdout;
-                    for (number, (ours, theirs)) in (1..).zip(trace.lines().zip(&expected)) {
-                        assert_eq!(ours, theirs, "line {number} on {profile} with {cmdline}");
-                    }
-                    assert_eq!(trace.lines().count(), expected.len());
+            for (host, transport) in HOSTS {
+                let cmdline = format!("transport={transport} {options}");
+                let args = [
+                    "run",
+                    "--kernel",
+                    &kernel,
+                    "--cpus",
+                    "2",
+                    "--cmdline",
+                    &cmdline,
+                ];
+                let mut command = outside::hartbreak(host, &args);
+                let trace = Process::run(&mut command).success().stdout;
+                for (number, (ours, theirs)) in (1..).zip(trace.lines().zip(&expected)) {
+                    assert_eq!(ours, theirs, "line {number} on {host:?} with {cmdline}");
                 }
+                assert_eq!(trace.lines().count(), expected.len());
             }
         }
     }

@@ -1,6 +1,8 @@
 //! Events fired from another hart at a guest that checks all its registers.
 
-use crate::{TRANSPORTS, start_guest};
+use integration::place::transports;
+
+use crate::start_guest;
 
 const ACTIVITIES: [&str; 7] = [
     "Supervisor",
@@ -12,22 +14,33 @@ const ACTIVITIES: [&str; 7] = [
     "SelfInject",
 ];
 
-#[test]
-fn ten_thousand_events_corrupt_nothing() {
-    for transport in TRANSPORTS {
-        let mut vm = start_guest("registers", 2, transport, "events=10000");
+fn corrupt_nothing(thousands: u32) {
+    for transport in transports() {
+        let mut vm = start_guest("registers", 2, transport, &format!("events={thousands}000"));
         // On a busy machine the whole run outlasts the patience of a single wait.
-        for thousands in 1..=10 {
-            vm.wait_for(&format!("fired {thousands}000"));
+        for done in 1..=thousands {
+            vm.wait_for(&format!("fired {done}000"));
         }
         let outcome = vm.wait().success();
         print!("{}", outcome.stdout);
-        assert_eq!(outcome.figure("handled"), 10_000.0);
+        assert_eq!(outcome.figure("handled"), f64::from(thousands * 1000));
         for activity in ACTIVITIES {
             assert!(
                 outcome.figure(activity) > 0.0,
                 "no event landed in {activity}"
             );
         }
+    }
+}
+
+#[test]
+fn ten_thousand_events_corrupt_nothing() {
+    corrupt_nothing(10);
+}
+
+mod bridged {
+    #[test]
+    fn events_corrupt_nothing() {
+        super::corrupt_nothing(if integration::place::long() { 50 } else { 1 });
     }
 }

@@ -66,7 +66,7 @@ fn overflow_by_timer() {
 
 mod on_server {
     mod as_root {
-        use crate::conformance::passes_with;
+        use super::super::passes_with;
 
         #[test]
         fn counters_by_perf() {

@@ -2,9 +2,8 @@
 
 use std::fs;
 
+use integration::place::transports;
 use integration::{Vm, files};
-
-use crate::TRANSPORTS;
 
 /// The guest's console, and its trace.
 fn traced(guest: &str, harts: &str, cmdline: &str) -> (String, String) {
@@ -30,7 +29,7 @@ fn address_after(line: &str, label: &str) -> u64 {
 
 #[test]
 fn every_call_entry_and_completion_is_logged_for_its_hart() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let cmdline = format!("transport={transport} seed=2 steps=400");
         let (console, trace) = traced("random-calls", "2", &cmdline);
         let (console, _) = console.split_once("differs").unwrap();
@@ -58,7 +57,7 @@ fn every_call_entry_and_completion_is_logged_for_its_hart() {
 
 #[test]
 fn a_self_inject_reads_as_call_entry_and_completion() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let cmdline = format!("transport={transport} only=self-inject rounds=1");
         let (_, trace) = traced("bench", "1", &cmdline);
         let mut lines = trace

@@ -1,9 +1,10 @@
 //! What `inject-sse` does and says, checked against a guest whose state is known.
 //! guests/src/bin/puppet.rs describes its harts.
 
+use integration::place::transports;
 use integration::{Qmp, Value, Vm, eventually, json};
 
-use crate::{TRANSPORTS, start_guest};
+use crate::start_guest;
 
 const UNREGISTERED: u32 = 1;
 const DISABLED: u32 = 2;
@@ -13,7 +14,7 @@ const NEVER_STARTED: u32 = 5;
 const STOPPED: u32 = 6;
 
 fn with_puppet(test: impl Fn(&mut Vm, &mut Qmp)) {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let mut vm = start_guest("puppet", 7, transport, "");
         vm.wait_for("ready");
         let mut qmp = vm.qmp();
