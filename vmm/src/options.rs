@@ -63,6 +63,9 @@ pub struct RunOptions {
     /// Append every SSE and PMU call, handler entry and completion to this file
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
+    /// Run without seccomp and Landlock, for debugging and like-for-like benchmarks
+    #[arg(long)]
+    pub no_sandbox: bool,
     /// Write the guest's device tree to this file, and exit
     #[arg(long, value_name = "FILE")]
     pub dump_dtb: Option<PathBuf>,

@@ -25,6 +25,7 @@ use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
 use self::console::Uart;
+pub use self::console::restore_terminal;
 use self::irq::Controller;
 pub use self::irq::Interrupts;
 use self::plic::Plic;

@@ -5,6 +5,7 @@ mod client;
 mod connection;
 pub mod files;
 mod framing;
+mod janitor;
 mod message;
 pub mod schema;
 mod server;

@@ -2,9 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+
+use super::janitor::Janitor;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {
@@ -21,9 +23,9 @@ pub enum BindError {
 /// A nonblocking listener. Its file goes away with it.
 #[derive(Debug)]
 pub struct Socket {
+    /// First, so that the file goes while it is still ours.
+    _janitor: Janitor,
     pub listener: UnixListener,
-    path: PathBuf,
-    inode: u64,
 }
 
 impl Socket {
@@ -54,20 +56,7 @@ impl Socket {
         unsafe { libc::umask(umask) };
         let listener = listener.map_err(failed)?;
         listener.set_nonblocking(true).map_err(failed)?;
-        let inode = fs::symlink_metadata(path).map_err(failed)?.ino();
-        Ok(Self {
-            listener,
-            path: path.to_owned(),
-            inode,
-        })
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        // The path may have been given to another VM since. A file left behind harms nobody.
-        if fs::symlink_metadata(&self.path).is_ok_and(|found| found.ino() == self.inode) {
-            let _ = fs::remove_file(&self.path);
-        }
+        let _janitor = Janitor::new(path).map_err(failed)?;
+        Ok(Self { _janitor, listener })
     }
 }

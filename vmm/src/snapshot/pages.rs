@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 use vmm_sys_util::seek_hole::SeekHole;
@@ -58,8 +58,15 @@ impl Pages {
         Ok(joined(ranges, 0))
     }
 
+    /// The kernel's account of our pages. The first call must come before the sandbox.
+    pub fn page_map() -> Option<&'static File> {
+        static MAP: LazyLock<Option<File>> =
+            LazyLock::new(|| File::open("/proc/self/pagemap").ok());
+        MAP.as_ref()
+    }
+
     fn touched(&self) -> io::Result<Vec<Range<u64>>> {
-        let map = File::open("/proc/self/pagemap")?;
+        let map = Self::page_map().ok_or(io::ErrorKind::NotFound)?;
         let start = self.memory.get_host_address(GuestAddress(RAM_BASE));
         let first = start.map_err(io::Error::other)? as u64 / PAGE_SIZE;
         let pages = self.bytes() / PAGE_SIZE;

@@ -13,6 +13,7 @@ mod kvm;
 mod machine;
 mod ram;
 mod reports;
+mod sandbox;
 mod shared;
 mod state;
 mod stopwatch;
@@ -60,6 +61,8 @@ pub enum Error {
          --disable-ext pmu, or with --disable-ext kvm-pmu to keep the PMU alias"
     )]
     KvmPmu,
+    #[error("cannot enter the sandbox: {0}; it needs a kernel with seccomp, or --no-sandbox")]
+    Sandbox(io::Error),
     #[error("cannot {0}: {1}")]
     Host(&'static str, io::Error),
 }

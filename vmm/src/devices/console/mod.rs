@@ -10,6 +10,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 pub use self::input::{Escape, Input};
+pub use self::terminal::restore as restore_terminal;
 pub use self::uart::{State, Uart};
 use super::Error;
 use crate::output::Output;

@@ -77,7 +77,8 @@ fn restore_on(signal: c_int) {
     }
 }
 
-extern "C" fn restore() {
+/// Puts the terminal back as it was, if we changed it. It is async-signal-safe.
+pub extern "C" fn restore() {
     if let Some(mode) = SAVED.get().filter(|_| !in_background()) {
         // SAFETY: the pointer is to a `termios` that lives for ever.
         unsafe { libc::tcsetattr(STDIN_FILENO, libc::TCSANOW, mode) };

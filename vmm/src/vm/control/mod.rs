@@ -71,6 +71,12 @@ pub fn run(
         .clone()
         .map(|server| manager.add_subscriber(Box::new(server)));
 
+    if !machine.options.no_sandbox {
+        if server.is_some() {
+            crate::snapshot::pages::Pages::page_map();
+        }
+        super::sandbox::enter()?;
+    }
     machine.start(vcpus)?;
     if let Some(origin) = origin {
         machine.restore(origin)?;

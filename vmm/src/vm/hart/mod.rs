@@ -29,7 +29,7 @@ use vsbi::platform::{Reg, Registers as _};
 use vsbi::pmu::Pmu;
 use vsbi::sse::{Obstacle, Origin};
 
-pub use counters::{OverflowSource, probe_perf};
+pub use counters::{F_SETOWN_EX, F_SETSIG, OverflowSource, probe_perf};
 pub use link::{Link, Reply};
 pub use registers::Registers;
 pub use roll_call::RollCall;

@@ -11,7 +11,7 @@ use vsbi::abi::pmu::event::CYCLES;
 use vsbi::abi::{Error, SbiResult};
 use vsbi::pmu::{COUNTERS, Selector, Source};
 
-pub use perf::probe_perf;
+pub use perf::{F_SETOWN_EX, F_SETSIG, probe_perf};
 
 /// One counter of either source. The methods are those of [`Source`].
 trait Counter {

@@ -13,8 +13,8 @@ use super::Counter;
 use crate::vm::hart::signals::{ALARM, ThreadId};
 
 /// From `fcntl.h`; the libc crate has them for few targets.
-const F_SETSIG: i32 = 10;
-const F_SETOWN_EX: i32 = 15;
+pub const F_SETSIG: i32 = 10;
+pub const F_SETOWN_EX: i32 = 15;
 const F_OWNER_TID: i32 = 0;
 
 /// A period that does not end in practice.
