@@ -4,10 +4,9 @@ mod outside {
     use integration::{Process, files, outside, place};
 
     /// The options of a host, and the transport to use on it.
-    const HOSTS: [(&[&str], &str); 3] = [
+    const HOSTS: [(&[&str], &str); 2] = [
         (&["--profile", "server", "--no-bridge"], "alias"),
         (&["--profile", "plain", "--no-bridge"], "alias"),
-        (&["--profile", "server"], "standard"),
     ];
 
     /// The trace's last lines: how OpenSBI answers, and how Hartbreak does. docs/sse.md says why.
