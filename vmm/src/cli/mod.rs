@@ -12,7 +12,6 @@ mod storm;
 
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -28,6 +27,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[derive(Debug, Parser)]
 #[command(
     name = "hartbreak",
+    defer = true,
     version,
     after_help = "Start with `hartbreak check`, then `hartbreak run`."
 )]
@@ -77,17 +77,18 @@ impl Target {
     }
 }
 
-pub fn main() -> ExitCode {
+/// Returns the exit status.
+pub fn main() -> u8 {
     Command::parse().run().unwrap_or_else(|error| {
         log::warn(error);
-        ExitCode::FAILURE
+        1
     })
 }
 
 impl Command {
-    fn run(self) -> Result<ExitCode> {
+    fn run(self) -> Result<u8> {
         match self {
-            Self::Run(options) => return Ok(vm::run(&options)?.status().into()),
+            Self::Run(options) => return Ok(vm::run(&options)?.status()),
             Self::Check => return verdict(vm::check()),
             Self::Bridge(action) => return verdict(vm::manage_bridge(action)?),
             Self::Inject(inject) => inject.run()?,
@@ -102,12 +103,12 @@ impl Command {
             Self::Reset(vm) => vm.connect()?.run("system_reset")?,
             Self::Quit(vm) => vm.connect()?.run("quit")?,
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(0)
     }
 }
 
-fn verdict((report, well): (String, bool)) -> Result<ExitCode> {
-    print(&report).map(|()| u8::from(!well).into())
+fn verdict((report, well): (String, bool)) -> Result<u8> {
+    print(&report).map(|()| u8::from(!well))
 }
 
 /// Writes lines to standard output, with nothing in them that a terminal would act on. A reader

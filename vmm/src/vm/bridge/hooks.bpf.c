@@ -31,7 +31,7 @@ const volatile struct {
 
 enum { A0, A1, A2, A3, A4, A5, A6, A7, ARGUMENTS };
 enum { FIRST_ARGUMENT = 10, SYS_IOCTL = 29, KVM_RUN = 0xae80, KVM_EXIT_SBI = 35, EINTR = 4 };
-enum { ECALL_FROM_GUEST = 10, SSE = 0x535345, HSM = 0x48534d, BASE = 0x10 };
+enum { ECALL_FROM_GUEST = 10, SSE = 0x535345, HSM = 0x48534d, BASE = 0x10, EXPERIMENTAL = 8 };
 enum { HART_START = 0, HART_STOP = 1, BASE_PROBE = 3, SIGNAL_TRIES = 4096 };
 
 struct call {
@@ -85,22 +85,23 @@ int hartbreak_call(const word *tracepoint) {
     const word *syscall = our_syscall(task);
     if (!syscall)
         return 0;
-    // While a thread runs a vCPU, the vCPU is on its list of preemption notifiers. The copy through
-    // memory turns that pointer into a number.
-    volatile struct recent *last = recent();
-    if (!last)
-        return 0;
-    last->vcpu = field(task, settings.task_notifier);
-    const word vcpu = last->vcpu - settings.vcpu_notifier;
-    last->vcpu = vcpu;
-    last->task = (word)task;
-    last->switches = switches(task);
-
+    // While a thread runs a vCPU, the vCPU is on its list of preemption notifiers.
+    const word vcpu = field(task, settings.task_notifier) - settings.vcpu_notifier;
     const word *guest = at(vcpu + settings.vcpu_a0);
     const word extension = guest[A7], function = guest[A6];
     const int wanted = extension == SSE || (extension == HSM && function <= HART_STOP) ||
                        (extension == BASE && function == BASE_PROBE && guest[A0] == SSE);
-    if (!wanted || *at(tracepoint[0] + settings.trap_cause) != ECALL_FROM_GUEST)
+    const int ecall = *at(tracepoint[0] + settings.trap_cause) == ECALL_FROM_GUEST;
+    if (ecall && !wanted && extension >> 24 != EXPERIMENTAL)
+        return 0;
+
+    volatile struct recent *last = recent();
+    if (!last)
+        return 0;
+    last->vcpu = vcpu;
+    last->task = (word)task;
+    last->switches = switches(task);
+    if (!ecall || !wanted)
         return 0;
     struct call call = {
         .regs = {guest[A0], guest[A1], guest[A2], guest[A3], guest[A4], guest[A5], function, extension},

@@ -9,6 +9,7 @@
 //! }
 //! ```
 
+mod bridged;
 mod counters;
 mod link;
 pub mod presence;

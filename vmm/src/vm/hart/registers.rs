@@ -1,13 +1,13 @@
 //! A cache of the registers that events involve.
 //!
 //! KVM moves one register per ioctl, and those ioctls are most of what an event costs. So each is
-//! read at most once per exit, not at all if the exit or the bridge told us its value, and written only if it has
-//! changed by the time the guest runs again.
+//! read at most once per exit, not at all if the exit or the bridge told us its value, and written
+//! only if it has changed by the time the guest runs again.
 
 use vsbi::platform::Reg;
 use vsbi::platform::sstatus::SPP;
 
-use super::signals::{self, Signal};
+use super::bridged::Calls;
 use crate::vm::bridge::Mirror;
 use crate::vm::kvm::{self, Exit, RegId, Vcpu};
 
@@ -38,6 +38,7 @@ enum Unfinished {
 #[derive(Debug)]
 pub struct Registers {
     vcpu: Vcpu,
+    calls: Calls,
     unfinished: Unfinished,
     /// What the guest will find if we write nothing.
     known: [Option<u64>; IDS.len()],
@@ -50,6 +51,7 @@ impl Registers {
     pub(super) fn new(vcpu: Vcpu) -> Self {
         Self {
             vcpu,
+            calls: Calls::default(),
             unfinished: Unfinished::Nothing,
             known: [None; _],
             wanted: [None; _],
@@ -96,7 +98,8 @@ impl Registers {
             _ => Unfinished::Nothing,
         };
         if bridge.is_some() {
-            exit = self.read_mailbox(exit);
+            self.read_mirror();
+            exit = self.calls.interpret(&mut self.vcpu, exit)?;
         }
         if let Exit::Sbi(call) | Exit::Bridged(call) = exit {
             // An `ecall` from user mode goes to the guest's kernel, never to KVM.
@@ -108,7 +111,7 @@ impl Registers {
     }
 
     #[inline]
-    fn read_mailbox(&mut self, exit: Exit) -> Exit {
+    fn read_mirror(&mut self) {
         let step = self.step(RegId::PC);
         let mailbox = self.vcpu.mailbox();
         if let Some(&Mirror {
@@ -122,12 +125,6 @@ impl Registers {
         {
             let mode = u64::from(mode & SPP != 0);
             self.known = [pc.wrapping_add(step), mode, a6, a7, sstatus, sepc].map(Some);
-        }
-        match (mailbox.call(), signals::take(Signal::BridgedCall), exit) {
-            (Some((call, true)), _, Exit::Interrupted) => Exit::Bridged(call),
-            // A KVM that forwards the call by itself has done so, and once is enough.
-            (Some((_, true)), _, exit) | (None, false, exit) => exit,
-            (Some((_, false)), ..) | (None, true, _) => Exit::BridgeMissed,
         }
     }
 
@@ -143,8 +140,8 @@ impl Registers {
     }
 
     fn write_back(&mut self) -> Result<(), kvm::Error> {
-        if let Some(failure) = self.failure.take() {
-            return Err(failure);
+        if self.failure.is_some() {
+            return self.failure.take().map_or(Ok(()), Err);
         }
         for (index, id) in IDS.into_iter().enumerate() {
             if let Some(value) = self.wanted[index].take()

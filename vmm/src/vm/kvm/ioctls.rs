@@ -1,24 +1,86 @@
 //! The vCPU ioctls that kvm-ioctls lacks on RISC-V, or wraps in a way that does not serve us.
 
+use std::arch::asm;
 use std::io;
 use std::os::fd::AsRawFd;
 
-use kvm_bindings::{KVM_INTERRUPT_SET, KVM_INTERRUPT_UNSET, KVMIO, kvm_interrupt, kvm_reg_list};
+use kvm_bindings::*;
 use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr, ioctl_iowr_nr};
+use vsbi::abi::low_word;
 
 ioctl_io_nr!(KVM_RUN, KVMIO, 0x80);
 ioctl_iow_nr!(KVM_INTERRUPT, KVMIO, 0x86, kvm_interrupt);
+ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
+ioctl_iow_nr!(KVM_GET_ONE_REG, KVMIO, 0xab, kvm_one_reg);
+ioctl_iow_nr!(KVM_SET_ONE_REG, KVMIO, 0xac, kvm_one_reg);
 ioctl_iowr_nr!(KVM_GET_REG_LIST, KVMIO, 0xb0, kvm_reg_list);
+
+/// An event takes up to seventeen ioctls, so these go without libc's wrapper and `errno`.
+///
+/// # Safety
+/// `argument` must be what `request` takes.
+#[inline(always)]
+unsafe fn ioctl(
+    vcpu: &VcpuFd,
+    request: u64,
+    argument: u64,
+    [a3, a4, a5]: [u64; 3],
+) -> io::Result<()> {
+    let mut result = i64::from(vcpu.as_raw_fd());
+    // SAFETY: Linux changes no register but `a0`, and the caller vouches for the memory.
+    unsafe {
+        asm!("ecall", inout("a0") result, in("a1") request, in("a2") argument, in("a3") a3,
+            in("a4") a4, in("a5") a5, in("a7") libc::SYS_ioctl, options(nostack));
+    }
+    match result {
+        0.. => Ok(()),
+        _ => Err(io::Error::from_raw_os_error(
+            low_word(result.unsigned_abs()).cast_signed(),
+        )),
+    }
+}
 
 /// The crate's `run` decodes neither SBI nor CSR exits, and wants the descriptor to itself. KVM
 /// ignores the system call's `spare` arguments; the bridge reads them.
 #[inline]
 pub fn run(vcpu: &VcpuFd, spare: [u64; 3]) -> io::Result<()> {
-    let (fd, [a3, a4, a5]) = (i64::from(vcpu.as_raw_fd()), spare);
     // SAFETY: KVM and the bridge write only the `kvm_run` mapping.
-    check(unsafe { libc::syscall(libc::SYS_ioctl, fd, KVM_RUN(), 0_u64, a3, a4, a5) })
+    unsafe { ioctl(vcpu, KVM_RUN(), 0, spare) }
+}
+
+/// Reads a 64-bit register into `value`, or writes it from there.
+#[inline]
+pub fn move_register(vcpu: &VcpuFd, id: u64, value: &mut u64, write: bool) -> io::Result<()> {
+    if id & KVM_REG_SIZE_MASK != KVM_REG_SIZE_U64 {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let register = kvm_one_reg {
+        id,
+        addr: std::ptr::from_mut(value) as u64,
+    };
+    let request = if write {
+        KVM_SET_ONE_REG()
+    } else {
+        KVM_GET_ONE_REG()
+    };
+    // SAFETY: KVM reads one `kvm_one_reg`, and moves as many bytes as the ID says.
+    unsafe { ioctl(vcpu, request, &raw const register as u64, [0; 3]) }
+}
+
+/// Has no signal blocked while the vCPU runs, whatever its thread blocks at other times.
+pub fn unblock_signals(vcpu: &VcpuFd) -> io::Result<()> {
+    let length_and_empty_set = [8_u32, 0, 0];
+    // SAFETY: KVM reads the length, and that many bytes behind it.
+    unsafe {
+        ioctl(
+            vcpu,
+            KVM_SET_SIGNAL_MASK(),
+            length_and_empty_set.as_ptr() as u64,
+            [0; 3],
+        )
+    }
 }
 
 /// Sets the level of a hart's external interrupt. Any thread may call this while the hart runs.

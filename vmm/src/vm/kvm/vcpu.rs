@@ -91,19 +91,18 @@ impl Vcpu {
 
     #[inline]
     pub fn get(&self, reg: RegId) -> Result<u64, Error> {
-        let mut bytes = [0; 8];
-        self.fd
-            .get_one_reg(reg.0, &mut bytes)
-            .doing("read a register")?;
-        Ok(u64::from_ne_bytes(bytes))
+        let mut value = 0;
+        ioctls::move_register(&self.fd, reg.0, &mut value, false).doing("read a register")?;
+        Ok(value)
     }
 
     #[inline]
-    pub fn set(&self, reg: RegId, value: u64) -> Result<(), Error> {
-        self.fd
-            .set_one_reg(reg.0, &value.to_ne_bytes())
-            .map(drop)
-            .doing("write a register")
+    pub fn set(&self, reg: RegId, mut value: u64) -> Result<(), Error> {
+        ioctls::move_register(&self.fd, reg.0, &mut value, true).doing("write a register")
+    }
+
+    pub fn unblock_signals_while_running(&self) -> Result<(), Error> {
+        ioctls::unblock_signals(&self.fd).doing("set a hart's signal mask")
     }
 
     /// Whether the hart is in the HSM's stopped state.

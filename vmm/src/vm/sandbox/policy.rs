@@ -16,7 +16,7 @@ const ALWAYS: &[c_long] = &[
     // Descriptors that were opened before the sandbox, or passed to us since.
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev,
     SYS_preadv2, SYS_pwritev2, SYS_lseek, SYS_fstat, SYS_fdatasync, SYS_fsync, SYS_ftruncate,
-    SYS_fallocate, SYS_fstatfs, SYS_close,
+    SYS_fallocate, SYS_fstatfs, SYS_getcwd, SYS_close,
     // The event loop and its sockets.
     SYS_epoll_ctl, SYS_epoll_pwait, SYS_ppoll, SYS_eventfd2, SYS_accept4, SYS_recvmsg, SYS_recvfrom,
     SYS_sendto, SYS_shutdown,
@@ -25,10 +25,10 @@ const ALWAYS: &[c_long] = &[
     // Threads and signals.
     SYS_futex, SYS_sched_yield, SYS_set_robust_list, SYS_rseq, SYS_sigaltstack, SYS_sched_getaffinity,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_restart_syscall, SYS_gettid, SYS_getpid,
-    SYS_getpgid, SYS_wait4, SYS_exit, SYS_exit_group,
+    SYS_rt_sigtimedwait, SYS_getpgid, SYS_wait4, SYS_exit, SYS_exit_group,
     // Time and entropy.
     SYS_clock_gettime, SYS_clock_nanosleep, SYS_timer_create, SYS_timer_settime, SYS_timer_delete,
-    SYS_timerfd_create, SYS_timerfd_settime, SYS_getrandom,
+    SYS_timerfd_create, SYS_timerfd_settime, SYS_getrusage, SYS_getrandom,
 ];
 
 pub fn rules() -> Vec<(u32, Rule)> {
@@ -102,6 +102,7 @@ pub fn rules() -> Vec<(u32, Rule)> {
                     F_GETFL,
                     F_SETFL,
                     F_DUPFD_CLOEXEC,
+                    F_SETLEASE,
                     F_SETOWN_EX,
                     F_SETSIG,
                 ]),

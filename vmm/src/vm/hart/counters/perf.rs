@@ -40,7 +40,7 @@ pub fn probe_perf() -> Result<(), String> {
         Some(libc::EACCES | libc::EPERM) => {
             "perf events are denied to this user (`sysctl kernel.perf_event_paranoid=2` allows them)".into()
         }
-        Some(libc::EOPNOTSUPP | libc::ENOENT) => "this host's counters cannot interrupt (it lacks Sscofpmf)".into(),
+        Some(libc::EOPNOTSUPP | libc::ENOENT | libc::EINVAL) => "this host's counters cannot interrupt (it lacks Sscofpmf)".into(),
         _ => format!("perf events are unavailable: {error}"),
     })
 }
