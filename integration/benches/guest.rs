@@ -83,7 +83,7 @@ mod on_rich {
 fn sampling() {
     let mut rates = Table::new("Sampling pipe ping-pong by SSE");
     let mut bias = Table::new("Samples of pipe ping-pong at the unmask boundary");
-    for (rate, millis) in [(99, 1000), (999, 1000), (5000, 400), (100_000, 200)] {
+    for (rate, millis) in [(99, 200), (999, 300), (5000, 100), (100_000, 50)] {
         let workload = format!("bench-sampling rate={rate} ms={millis}");
         let lines = Line::all("sampling", run(&["--cmdline", &workload]));
         let [none, timer, sse] = &lines[..] else {
