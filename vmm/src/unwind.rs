@@ -45,6 +45,39 @@ pub struct Context {
 /// The running context, and then each that a trap has interrupted.
 pub type Stack = Vec<Context>;
 
+/// A stack as a profile carries it, at a fraction of the cost of JSON objects: `pc`, `ra` and the
+/// return addresses in hexadecimal with spaces between them, and `;` between contexts.
+pub fn to_text(stack: &[Context]) -> String {
+    let mut text = String::with_capacity(256);
+    for Context { pc, ra, returns } in stack {
+        for address in [pc].into_iter().chain(ra).chain(returns) {
+            let digits = (0..=address.checked_ilog2().unwrap_or(0) / 4).rev();
+            text.extend(digits.map(|at| {
+                char::from(b"0123456789abcdef"[((address >> (4 * at)) & 15) as usize] & 0x7f)
+            }));
+            text.push(' ');
+        }
+        text.pop();
+        text.push(';');
+    }
+    text.pop();
+    text
+}
+
+pub fn from_text(text: &str) -> Stack {
+    let context = |text: &str| {
+        let mut addresses = text
+            .split(' ')
+            .map_while(|word| u64::from_str_radix(word, 16).ok());
+        Context {
+            pc: addresses.next().unwrap_or(0),
+            ra: addresses.next(),
+            returns: addresses.collect(),
+        }
+    };
+    text.split(';').map(context).collect()
+}
+
 pub fn unwind(space: AddressSpace, pc: u64, ra: u64, fp: u64) -> Stack {
     let mut walk = Walk {
         space,
@@ -187,6 +220,17 @@ mod tests {
         assert_eq!(walk(S + 0x100, &words), [(1, vec![10])]);
         let words = [&words[..], &[(0x200, SSTATUS_SPP)]].concat();
         assert_eq!(walk(S + 0x100, &words), [(1, vec![10]), (50, vec![11])]);
+    }
+
+    #[test]
+    fn a_stack_survives_as_text() {
+        let text = "ffffffff80001234 0 10 f;1a";
+        let stack = from_text(text);
+        assert_eq!(
+            (stack[0].ra, &stack[0].returns[..], stack[1].pc),
+            (Some(0), &[16, 15][..], 26)
+        );
+        assert_eq!(to_text(&stack), text);
     }
 
     #[test]

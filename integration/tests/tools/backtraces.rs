@@ -68,8 +68,8 @@ mod on_server {
                 harts = qmp.call("profile", json!({"rate": 200, "duration": 0.05}))["harts"].take();
                 harts[0]["stacks"] != json!([]) && harts[1]["stopped"] != 0
             });
-            let sampled = harts[0]["stacks"][0][0][0]["returns"].as_array();
-            assert_eq!(sampled.map_or(0, Vec::len), returns, "{case}: {harts}");
+            let sampled = harts[0]["stacks"][0][0].as_str().unwrap();
+            assert_eq!(sampled.split(' ').count(), 2 + returns, "{case}: {harts}");
             assert_eq!(
                 (&harts[1]["stacks"], &harts[1]["idle"]),
                 (&json!([]), &json!(0))

@@ -128,8 +128,8 @@ pub struct HartSamples {
     pub stopped: u64,
     /// Samples of the busy hart for which there was no room.
     pub lost: u64,
-    /// Each stack of the busy hart, and how often it was seen.
-    pub stacks: Vec<(Stack, u64)>,
+    /// Each stack of the busy hart, as [text](crate::unwind::to_text), and how often it was seen.
+    pub stacks: Vec<(String, u64)>,
 }
 
 /// One hart in the reply to `query-stacks`.

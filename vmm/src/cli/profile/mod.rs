@@ -71,6 +71,7 @@ impl Profile {
             Err(error) if summary.kept() == 0 => return Err(error.into()),
             Err(error) => log::warn(format_args!("the profile is cut short: {error}")),
         }
+        summary.name_stacks();
         print(&summary.text(self.top, !self.pc_only))?;
         match &self.output {
             Some(path) if summary.kept() == 0 => {

@@ -9,6 +9,9 @@ use inferno::flamegraph::{self, TextTruncateDirection};
 use crate::qmp::tools::Samples;
 use crate::symbols::Symbols;
 
+/// Naming stacks takes a CPU that the guest may need, so it waits for the end or for this many.
+const BACKLOG: usize = 200_000;
+
 pub struct Summary<'a> {
     symbols: &'a Symbols,
     rate: f64,
@@ -16,6 +19,7 @@ pub struct Summary<'a> {
     harts: BTreeMap<usize, Counts>,
     /// Functions from the outermost inwards, as a folded line has them.
     stacks: BTreeMap<String, u64>,
+    unnamed: Vec<(String, u64)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -34,6 +38,7 @@ impl<'a> Summary<'a> {
             seconds: 0.0,
             harts: BTreeMap::new(),
             stacks: BTreeMap::new(),
+            unnamed: Vec::new(),
         }
     }
 
@@ -44,18 +49,26 @@ impl<'a> Summary<'a> {
             counts.idle += hart.idle;
             counts.stopped += hart.stopped;
             counts.lost += hart.lost;
-            for (stack, count) in hart.stacks {
-                let frames = self.symbols.frames(&stack);
-                let names = frames
-                    .iter()
-                    .rev()
-                    .map(|frame| foldable(self.symbols.function(frame)));
-                *self
-                    .stacks
-                    .entry(Vec::from_iter(names).join(";"))
-                    .or_default() += count;
-                counts.kept += count;
-            }
+            counts.kept += hart.stacks.iter().map(|(_, count)| count).sum::<u64>();
+            self.unnamed.extend(hart.stacks);
+        }
+        if self.unnamed.len() > BACKLOG {
+            self.name_stacks();
+        }
+    }
+
+    /// Comes between the last samples and any output.
+    pub fn name_stacks(&mut self) {
+        for (stack, count) in self.unnamed.drain(..) {
+            let frames = self.symbols.frames(&crate::unwind::from_text(&stack));
+            let names = frames
+                .iter()
+                .rev()
+                .map(|frame| foldable(self.symbols.function(frame)));
+            *self
+                .stacks
+                .entry(Vec::from_iter(names).join(";"))
+                .or_default() += count;
         }
     }
 
@@ -138,8 +151,12 @@ impl<'a> Summary<'a> {
         let mut options = flamegraph::Options::default();
         options.title = self.heading();
         options.deterministic = true;
-        // A Rust path ends in what matters.
-        options.text_truncate_direction = TextTruncateDirection::Left;
+        // A Rust path ends in what matters, and a C name starts with it.
+        options.text_truncate_direction = match self.stacks.keys().any(|stack| stack.contains("::"))
+        {
+            true => TextTruncateDirection::Left,
+            false => TextTruncateDirection::Right,
+        };
         flamegraph::from_lines(&mut options, self.folded().lines(), writer)
     }
 }
@@ -168,37 +185,28 @@ fn foldable(name: String) -> String {
 mod tests {
     use super::*;
     use crate::qmp::tools::HartSamples;
-    use crate::unwind::Context;
 
-    fn samples(stacks: &[(&[u64], u64)]) -> Samples {
-        let stack = |&(addresses, count): &(&[u64], u64)| {
-            let (pc, returns) = (addresses[0], addresses[1..].into());
-            (
-                vec![Context {
-                    pc,
-                    ra: None,
-                    returns,
-                }],
-                count,
-            )
-        };
+    fn summary<'a>(symbols: &'a Symbols, stacks: &[(&str, u64)]) -> Summary<'a> {
+        let stack = |&(text, count): &(&str, u64)| (text.into(), count);
         let hart = HartSamples {
             idle: 4,
             lost: 2,
             stacks: stacks.iter().map(stack).collect(),
             ..Default::default()
         };
-        Samples {
+        let mut summary = Summary::new(symbols, 15.0);
+        summary.add(Samples {
             seconds: 1.0,
             harts: vec![hart],
-        }
+        });
+        summary.name_stacks();
+        summary
     }
 
     #[test]
     fn recursion_counts_once_and_every_due_sample_is_accounted_for() {
         let symbols = Symbols::parse(&b"100 t leaf\n200 t main\n"[..]).unwrap();
-        let mut summary = Summary::new(&symbols, 15.0);
-        summary.add(samples(&[(&[0x110, 0x120, 0x210], 3), (&[0x220], 1)]));
+        let summary = summary(&symbols, &[("110 0 120 210", 3), ("220", 1)]);
         assert_eq!(summary.folded(), "main 1\nmain;leaf;leaf 3\n");
         let text = summary.text(9, true);
         for words in [
@@ -215,8 +223,7 @@ mod tests {
     fn names_stay_text_in_a_flame_graph() {
         let map = "100 t <script>alert(\"&\")</script>\n200 t # a;b 7\n300 t \x1b[2J\u{ffff}\n";
         let symbols = Symbols::parse(map.as_bytes()).unwrap();
-        let mut summary = Summary::new(&symbols, 1.0);
-        summary.add(samples(&[(&[0x100], 1), (&[0x200], 1), (&[0x300], 1)]));
+        let summary = summary(&symbols, &[("100", 1), ("200", 1), ("300", 1)]);
         let mut svg = Vec::new();
         summary.flame_graph(&mut svg).unwrap();
         let svg = String::from_utf8(svg).unwrap();

@@ -9,7 +9,6 @@ use super::jobs::{Job, Outcome};
 use super::meter::{self, Meter};
 use crate::qmp::Error;
 use crate::qmp::tools::{Profile, Samples};
-use crate::sync::lock;
 use crate::vm::hart::{Hart, Tally};
 use crate::vm::reports::Report;
 use crate::vm::shared::Shared;
@@ -90,7 +89,7 @@ struct Sampling {
 fn take(tallies: &[Arc<Mutex<Tally>>], began: Instant) -> Samples {
     Samples {
         seconds: began.elapsed().as_secs_f64(),
-        harts: tallies.iter().map(|tally| lock(tally).take()).collect(),
+        harts: tallies.iter().map(|tally| Tally::take(tally)).collect(),
     }
 }
 

@@ -3,7 +3,7 @@
 //! The hart's own thread takes each sample when its timer's signal has ended `KVM_RUN`. Register
 //! ioctls are the cost that we control: a sample takes one for the pc, and three more for a stack.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,7 +17,7 @@ use super::{Hart, State};
 use crate::paging::AddressSpace;
 use crate::qmp::tools::{Activity, HartSamples, HartStack, Trap};
 use crate::sync::lock;
-use crate::unwind::{Context, SSTATUS_SIE, Stack, unwind};
+use crate::unwind::{Context, SSTATUS_SIE, Stack, to_text, unwind};
 use crate::vm::kvm::{self, RegId};
 
 const WFI: u32 = 0x1050_0073;
@@ -46,26 +46,35 @@ impl Tally {
         tally
     }
 
-    pub fn take(&mut self) -> HartSamples {
-        let Self { stacks, counts, .. } =
-            std::mem::replace(self, Self::new(self.counts.hart, self.room));
+    /// Empties it, keeping the hart from it only for a moment.
+    pub fn take(tally: &Mutex<Self>) -> HartSamples {
+        let mut tally = lock(tally);
+        let stacks = Vec::from_iter(tally.stacks.drain());
+        let none = HartSamples {
+            hart: tally.counts.hart,
+            ..HartSamples::default()
+        };
+        let counts = std::mem::replace(&mut tally.counts, none);
+        tally.used = 0;
+        drop(tally);
         HartSamples {
-            stacks: stacks.into_iter().collect(),
+            stacks: stacks
+                .into_iter()
+                .map(|(stack, count)| (to_text(&stack), count))
+                .collect(),
             ..counts
         }
     }
 
     fn add(&mut self, stack: Stack) {
-        if let Some(count) = self.stacks.get_mut(&stack) {
-            *count += 1;
-            return;
-        }
         let size: usize = stack.iter().map(|context| 2 + context.returns.len()).sum();
-        if self.used + size > self.room {
-            self.counts.lost += 1;
-        } else {
-            self.used += size;
-            self.stacks.insert(stack, 1);
+        match self.stacks.entry(stack) {
+            Entry::Occupied(known) => *known.into_mut() += 1,
+            Entry::Vacant(_) if self.used + size > self.room => self.counts.lost += 1,
+            Entry::Vacant(new) => {
+                new.insert(1);
+                self.used += size;
+            }
         }
     }
 }
