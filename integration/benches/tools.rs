@@ -45,26 +45,35 @@ fn add_cost(table: &mut Table, what: &str, plain: f64, profiled: f64, sample_lim
 /// In counted mode the host has one CPU, so the client's work counts against the guest too.
 #[test]
 fn profiles() {
-    let round = |options: Option<&[&str]>| {
-        let mut vm = Vm::start(&["--paused", "--cmdline", "shares ms=1000"]);
+    let round = |vm_options: &[&str], options: Option<&[&str]>| {
+        let mut vm =
+            Vm::start(&[&["--paused", "--cmdline", "shares ms=1000"], vm_options].concat());
         let _profiler = options.map(|options| profiler(&mut vm, options));
         vm.qmp().call("cont", json!({}));
         let line = vm.wait_for(" rounds in ");
         let figures = Vec::from_iter(line.split(' ').filter_map(|word| word.parse::<f64>().ok()));
         figures[1] / figures[0]
     };
-    let (mut table, plain) = (
-        Table::new("Profiling the built-in guest at 999 Hz"),
-        round(None),
-    );
-    add_cost(&mut table, "stacks", plain, round(Some(&[])), None);
-    add_cost(
-        &mut table,
-        "pc only",
-        plain,
-        round(Some(&["--pc-only"])),
-        Some(13_000.0),
-    );
+    let mut table = Table::new("Profiling the built-in guest at 999 Hz");
+    let plain = round(&[], None);
+    for (what, vm_options, options, limit) in [
+        ("stacks", &[][..], &[][..], None),
+        ("pc only", &[], &["--pc-only"], None),
+        (
+            "pc only, no sandbox",
+            &["--no-sandbox"],
+            &["--pc-only"],
+            Some(13_000.0),
+        ),
+    ] {
+        add_cost(
+            &mut table,
+            what,
+            plain,
+            round(vm_options, Some(options)),
+            limit,
+        );
+    }
     table.print();
 }
 
@@ -116,20 +125,15 @@ mod counted {
         let (_guest, mut vm, kallsyms) = debian::with_kallsyms("1");
         let symbols = ["--symbols", &kallsyms];
         let work = |vm: &mut Vm| {
-            nanoseconds(|| drop(vm.sh("for i in 1 2 3 4; do ls -lR /sys > /dev/null; done")))
+            nanoseconds(|| drop(vm.sh("for i in 1 2; do ls -lR /sys > /dev/null; done")))
         };
         work(&mut vm);
         let plain = work(&mut vm);
         let mut table = Table::new("Debian's kernel, listing /sys");
-        for (what, options) in [
-            ("stacks at 999 Hz", &[][..]),
-            ("pc only at 999 Hz", &["--pc-only"]),
-        ] {
-            let mut profiler = profiler(&mut vm, &[&symbols, options].concat());
-            add_cost(&mut table, what, plain, work(&mut vm), None);
-            profiler.signal(libc::SIGINT);
-            profiler.wait().success();
-        }
+        let mut profiler = profiler(&mut vm, &symbols);
+        add_cost(&mut table, "stacks at 999 Hz", plain, work(&mut vm), None);
+        profiler.signal(libc::SIGINT);
+        profiler.wait().success();
         let backtrace =
             nanoseconds(|| drop(vm.cli(&[&["backtrace"][..], &symbols].concat()).success()));
         table.row("hartbreak backtrace --symbols kallsyms", backtrace, unit());

@@ -4,9 +4,12 @@
 //! guest's, and may hold anything or change under us. A walk reads at most five entries, and only RAM.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{
+    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory,
+    VolatileSlice,
+};
 
 use crate::layout::PAGE_SIZE;
 
@@ -32,11 +35,17 @@ pub struct Unmapped(pub u64);
 pub struct AddressSpace<'a> {
     memory: &'a GuestMemoryMmap,
     satp: u64,
+    /// RAM is one region. Finding it once makes each step of a walk several times cheaper.
+    ram: Option<(u64, VolatileSlice<'a>)>,
 }
 
 impl<'a> AddressSpace<'a> {
     pub fn new(memory: &'a GuestMemoryMmap, satp: u64) -> Self {
-        Self { memory, satp }
+        let ram = memory
+            .iter()
+            .next()
+            .and_then(|ram| Some((ram.start_addr().0, ram.as_volatile_slice().ok()?)));
+        Self { memory, satp, ram }
     }
 
     /// The physical address, which is in RAM.
@@ -49,7 +58,7 @@ impl<'a> AddressSpace<'a> {
             _ => None,
         };
         physical
-            .filter(|&physical| self.memory.address_in_range(GuestAddress(physical)))
+            .filter(|&physical| self.physical_word(physical & !7).is_some())
             .ok_or(Unmapped(address))
     }
 
@@ -110,10 +119,15 @@ impl<'a> AddressSpace<'a> {
     }
 
     /// The same at an address that is translated already.
+    #[inline]
     pub fn physical_word(&self, address: u64) -> Option<u64> {
-        self.memory
-            .load(GuestAddress(address), Ordering::Relaxed)
-            .ok()
+        let (start, ram) = self.ram.as_ref()?;
+        let offset = address.checked_sub(*start)?.try_into().ok()?;
+        Some(
+            ram.get_atomic_ref::<AtomicU64>(offset)
+                .ok()?
+                .load(Ordering::Relaxed),
+        )
     }
 }
 

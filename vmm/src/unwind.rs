@@ -42,6 +42,22 @@ pub struct Context {
     pub returns: Vec<u64>,
 }
 
+impl Context {
+    /// One with no callers.
+    pub fn only(pc: u64) -> Self {
+        Self {
+            pc,
+            ..Self::default()
+        }
+    }
+}
+
+/// Whether an address is in the upper half. Below a kernel that runs there are user programs, which
+/// are not worth unwinding: the kernel's symbols do not name their functions.
+pub fn is_high(address: u64) -> bool {
+    address >> 63 != 0
+}
+
 /// The running context, and then each that a trap has interrupted.
 pub type Stack = Vec<Context>;
 
@@ -86,6 +102,10 @@ pub fn unwind(space: AddressSpace, pc: u64, ra: u64, fp: u64) -> Stack {
     };
     let (mut stack, mut next) = (Vec::new(), Some([pc, ra, fp]));
     while let Some([pc, ra, fp]) = next {
+        if stack.last().is_some_and(|trap: &Context| is_high(trap.pc)) && !is_high(pc) {
+            stack.push(Context::only(pc));
+            break;
+        }
         let mut returns = Vec::with_capacity(16);
         next = walk.callers(ra, fp, &mut returns);
         stack.push(Context {
@@ -140,7 +160,10 @@ impl Walk<'_> {
         let genuine = match status & (SSTATUS_SPP | SSTATUS_SIE) {
             SSTATUS_SPP => pt_regs::SIZES.contains(&outer.wrapping_sub(regs)),
             0 => {
-                status & SSTATUS_SPIE != 0 && status & SSTATUS_UXL != 0 && (outer ^ regs) >> 63 != 0
+                status & SSTATUS_SPIE != 0
+                    && status & SSTATUS_UXL != 0
+                    && is_high(regs)
+                    && !is_high(outer)
             }
             _ => false,
         };
@@ -151,6 +174,7 @@ impl Walk<'_> {
         ])
     }
 
+    #[inline]
     fn word(&mut self, address: u64) -> Option<u64> {
         let offset = address % PAGE_SIZE;
         let page = address - offset;

@@ -1,7 +1,7 @@
 //! From a stack's raw addresses to the frames that a person would list.
 
 use super::{Symbol, Symbols, TRAP_ENTRIES};
-use crate::unwind::Context;
+use crate::unwind::{Context, is_high};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
@@ -50,11 +50,11 @@ impl Symbols {
         let kernel_is_high = self
             .naming
             .last()
-            .map(|&last| self.all[last].start >> 63 == 1);
+            .map(|&last| is_high(self.all[last].start));
         match (frame.symbol, kernel_is_high) {
             (Some(symbol), _) => symbol.name.clone(),
             (None, None) => format!("{:#x}", frame.address),
-            (None, Some(true)) if frame.address >> 63 == 0 => "[user]".into(),
+            (None, Some(true)) if !is_high(frame.address) => "[user]".into(),
             (None, Some(_)) => "[unknown]".into(),
         }
     }

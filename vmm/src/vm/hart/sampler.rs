@@ -17,7 +17,7 @@ use super::{Hart, State};
 use crate::paging::AddressSpace;
 use crate::qmp::tools::{Activity, HartSamples, HartStack, Trap};
 use crate::sync::lock;
-use crate::unwind::{Context, SSTATUS_SIE, Stack, to_text, unwind};
+use crate::unwind::{Context, SSTATUS_SIE, Stack, is_high, to_text, unwind};
 use crate::vm::kvm::{self, RegId};
 
 const WFI: u32 = 0x1050_0073;
@@ -85,6 +85,8 @@ pub(super) struct Sampler {
     /// As last read. Every address space maps the kernel's code alike, so an old one nearly always
     /// serves to see that the hart is not idle.
     satp: u64,
+    /// The hart has been seen to run in the upper half.
+    high_kernel: bool,
     tally: Arc<Mutex<Tally>>,
 }
 
@@ -106,6 +108,7 @@ impl Hart {
             _timer: timer,
             pc_only,
             satp: 0,
+            high_kernel: false,
             tally,
         }));
         Ok(())
@@ -128,6 +131,11 @@ impl Hart {
 
     fn sample_into(&mut self, sampler: &mut Sampler) -> Result<(), kvm::Error> {
         let pc = self.registers.get(Reg::Pc);
+        sampler.high_kernel |= is_high(pc);
+        if sampler.high_kernel && !is_high(pc) && self.registers.get(Reg::Mode) == 0 {
+            lock(&sampler.tally).add(vec![Context::only(pc)]);
+            return Ok(());
+        }
         let surely_busy = sampler.pc_only
             && !matches!(
                 self.instruction_before(pc, sampler.satp),
@@ -144,10 +152,7 @@ impl Hart {
             Activity::Stopped => lock(&sampler.tally).counts.stopped += 1,
             Activity::Busy => {
                 let stack = match sampler.pc_only {
-                    true => vec![Context {
-                        pc,
-                        ..Context::default()
-                    }],
+                    true => vec![Context::only(pc)],
                     false => self.unwind(pc, sampler.satp)?,
                 };
                 lock(&sampler.tally).add(stack);
@@ -201,8 +206,17 @@ impl Hart {
     }
 
     fn instruction_before(&self, pc: u64, satp: u64) -> Option<u32> {
+        let (space, at) = (self.space(satp), pc.wrapping_sub(4));
         let mut bytes = [0; 4];
-        self.space(satp).read(pc.wrapping_sub(4), &mut bytes).ok()?;
+        match at % 8 {
+            // This is far cheaper than a copy.
+            offset @ ..=4 => {
+                bytes = *(space.word(at - offset).ok()? >> (8 * offset))
+                    .to_le_bytes()
+                    .first_chunk()?
+            }
+            _ => space.read(at, &mut bytes).ok()?,
+        }
         Some(u32::from_le_bytes(bytes))
     }
 
