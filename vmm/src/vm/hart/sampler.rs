@@ -3,7 +3,7 @@
 //! The hart's own thread takes each sample when its timer's signal has ended `KVM_RUN`. Register
 //! ioctls are the cost that we control: a sample takes one for the pc, and three more for a stack.
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::hash_map::Entry;
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -29,7 +29,7 @@ const FP: RegId = RegId::core(8);
 /// One hart's samples since the main thread last took them.
 #[derive(Default)]
 pub struct Tally {
-    stacks: HashMap<Stack, u64>,
+    stacks: ahash::HashMap<Stack, u64>,
     counts: HartSamples,
     /// How many addresses `stacks` holds, and may hold.
     used: usize,
