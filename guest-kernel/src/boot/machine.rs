@@ -15,8 +15,10 @@ pub struct Machine {
     pub harts: Vec<usize>,
     /// Ticks per second.
     pub timebase: u64,
-    /// Whether every hart has `stimecmp`.
+    /// Whether every hart lists the extension.
     pub sstc: bool,
+    pub zabha: bool,
+    pub zacas: bool,
     /// The size of RAM in bytes.
     pub memory: usize,
     /// The RAM that is the kernel's, its image included.
@@ -71,16 +73,20 @@ pub fn describe(tree: &Fdt, address: usize) {
     }
 
     let cpus = cpus.expect("a /cpus node");
-    let (mut harts, mut sstc) = (Vec::new(), true);
+    let (mut harts, [mut sstc, mut zabha, mut zacas]) = (Vec::new(), [true; 3]);
     for cpu in cpus.children().filter(|&node| is_usable_hart(node)) {
         let id = number(cpu, "reg").expect("a hart ID");
         harts.insert(harts.partition_point(|&other| other < id), id);
         sstc &= has_extension(cpu, "sstc");
+        zabha &= has_extension(cpu, "zabha");
+        zacas &= has_extension(cpu, "zacas");
     }
     MACHINE.call_once(|| Machine {
         harts,
         timebase: number(cpus, "timebase-frequency").expect("a timebase") as u64,
         sstc,
+        zabha,
+        zacas,
         memory,
         ram,
         error_sources,

@@ -11,7 +11,7 @@ use crate::hart::{self, Hart};
 use crate::sched::{self, Task};
 use crate::trap::assembly;
 use crate::{mm, percpu, trap, workloads};
-pub use machine::machine;
+pub use machine::{Machine, machine};
 pub use restart::{has_restarted, restart};
 
 assembly!(

@@ -1,12 +1,10 @@
 //! Which optional atomic instructions the operations may use.
-//!
-//! Each hart tries them out. The device tree cannot be asked: Linux 6.12's KVM never reports Zabha,
-//! although its instructions run.
 
 use core::arch::naked_asm;
 use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::Relaxed;
 
+use crate::boot::{Machine, machine};
 use crate::trap::Frame;
 use crate::trap::frame::A0;
 
@@ -34,35 +32,35 @@ pub fn without<T>(extensions: u8, code: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Linux 6.12's KVM never reports Zabha, although its instructions run. So a hart that is new
+/// enough to have Zacas tries one. Older harts are spared the trap, which passes through firmware.
 pub fn probe_this_hart() {
-    forbid(probe(&mut 0));
+    let Machine { zabha, zacas, .. } = *machine();
+    if !zacas {
+        forbid(ZACAS);
+    }
+    if !(zabha || zacas && zabha_runs(&mut 0)) {
+        forbid(ZABHA);
+    }
 }
 
-/// Returns the extensions whose instruction trapped.
 #[unsafe(naked)]
-extern "C" fn probe(scratch: &mut u64) -> u8 {
+extern "C" fn zabha_runs(scratch: &mut u8) -> bool {
     naked_asm!(
         ".option push",
-        ".option arch, +a, +zabha, +zacas",
-        "mv t0, a0",
-        "li a0, 0",
-        "li a1, {ZABHA}",
-        "amoadd.b zero, zero, (t0)",
-        "li a1, {ZACAS}",
-        "amocas.d zero, zero, (t0)",
-        "ret",
+        ".option arch, +a, +zabha",
+        "amoadd.b zero, zero, (a0)",
         ".option pop",
-        ZABHA = const ZABHA,
-        ZACAS = const ZACAS,
+        "snez a0, a0",
+        "ret",
     )
 }
 
-/// If an illegal instruction was one of [`probe`]'s, adds the extension in `a1` to its result.
+/// If an illegal instruction was the one in [`zabha_runs`], makes that return false.
 pub fn probe_failed(frame: &mut Frame) -> bool {
-    const LONGEST: usize = 6 * 4;
-    let in_probe = frame.pc.wrapping_sub(probe as *const () as usize) < LONGEST;
+    let in_probe = frame.pc == zabha_runs as *const () as usize;
     if in_probe {
-        frame.x[A0] |= frame.x[A0 + 1];
+        frame.x[A0] = 0;
     }
     in_probe
 }

@@ -19,7 +19,10 @@ fn boot(harts: usize, workload: &str) -> Outcome {
 /// Runs a workload on bare OpenSBI. `options` are those of `cargo xtask firmware`.
 #[track_caller]
 fn boot_on_firmware(options: &str, workload: &str) -> Outcome {
-    let options: Vec<_> = options.split(' ').chain(["--cmdline", workload]).collect();
+    let options: Vec<_> = ["--cmdline", workload]
+        .into_iter()
+        .chain(options.split(' '))
+        .collect();
     Process::run(&mut outside::firmware(&files::built_in_guest(), &options))
 }
 

@@ -85,6 +85,15 @@ mod outside {
         assert_says(&assert_passed(outcome, &[]), &["linux/stress-ten"]);
     }
 
+    /// The guest then tries a Zabha instruction, and must get over its trap.
+    #[test]
+    fn zacas_alone_is_not_taken_for_zabha() {
+        let machine = "--cpus 2 -- -cpu rv64,zacas=true";
+        let outcome = boot_on_firmware(machine, "selftest only=percpu/");
+        let outcome = assert_passed(outcome, &["percpu/zabha"]);
+        assert_says(&outcome, &["not run  percpu/zabha:"]);
+    }
+
     #[test]
     fn passes_on_opensbi_without_sstc_aia_or_overflows() {
         let outcome = boot_on_firmware("--profile plain --cpus 2", "selftest");
