@@ -2,68 +2,143 @@
 
 #![cfg(target_arch = "riscv64")]
 
-use integration::place::{bridged, transports};
-use integration::report::{Table, unit};
-use integration::{Outcome, files, run};
+use std::process::Command;
 
-fn measure(transport: &str, harts: &str, options: &str) -> Outcome {
-    let (kernel, cmdline) = (
+use integration::place::{bridged, transports};
+use integration::report::{Row, Table, unit};
+use integration::{Outcome, Process, files, run};
+
+/// The arguments of `hartbreak run` that make the guest time one kind of work.
+fn arguments(transport: &str, work: &str, guest_options: &str) -> [String; 4] {
+    let samples = u8::from(matches!(work, "overflow" | "linux-sample"));
+    let cmdline = format!("transport={transport} only={work} samples={samples} {guest_options}");
+    [
+        "--kernel".into(),
         files::guest("bench"),
-        format!("transport={transport} {options}"),
-    );
-    run(&["--kernel", &kernel, "--cpus", harts, "--cmdline", &cmdline]).success()
+        "--cmdline".into(),
+        cmdline,
+    ]
+}
+
+fn measure(transport: &str, work: &str, options: &[&str]) -> Outcome {
+    let arguments = arguments(transport, work, "");
+    run(&[&arguments.each_ref().map(String::as_str), options].concat()).success()
+}
+
+/// A row with the figure as the peers would have it, and beside it the default, sandboxed one.
+fn row<'a>(
+    table: &'a mut Table,
+    label: &str,
+    transport: &str,
+    work: &str,
+) -> (&'a mut Row, [f64; 2]) {
+    let [open, sandboxed] =
+        [&["--no-sandbox"][..], &[]].map(|options| measure(transport, work, options).figure(work));
+    (
+        table.row(label, open, unit()).peer("sandboxed", sandboxed),
+        [open, sandboxed],
+    )
 }
 
 fn calls_and_events() {
     for transport in transports() {
-        let target = match (*transport, bridged()) {
-            ("alias", false) => 33_000.0,
-            ("alias", true) => 25_000.0,
-            _ => 35_000.0,
+        let target = if *transport == "alias" && bridged() {
+            23_000.0
+        } else {
+            31_000.0
         };
-        let one = measure(transport, "1", "samples=0");
-        let many = measure(transport, "32", "samples=0 only=self-inject").figure("self-inject");
         let mut table = Table::new(&format!("Calls and events, by the {transport} ID"));
-        table.row("SBI call that KVM serves", one.figure("base-call"), unit());
-        table.row(
-            "SBI call that the VMM serves (attribute read)",
-            one.figure("sse-call"),
-            unit(),
+        row(
+            &mut table,
+            "SBI call that KVM serves",
+            transport,
+            "base-call",
         );
+        row(
+            &mut table,
+            "SBI call that the VMM serves (attribute read)",
+            transport,
+            "sse-call",
+        );
+        let (event, [one, sandboxed]) = row(
+            &mut table,
+            "self-inject and complete",
+            transport,
+            "self-inject",
+        );
+        event.at_most_counted(target);
         table
-            .row(
-                "self-inject and complete",
-                one.figure("self-inject"),
-                unit(),
-            )
-            .at_most_counted(target);
+            .row("added by the sandbox", 100.0 * (sandboxed / one - 1.0), "%")
+            .at_most_counted(20.0);
+        let many = measure(transport, "self-inject", &["--no-sandbox", "--cpus", "32"])
+            .figure("self-inject");
         table
-            .row("the same with 32 vCPUs", many, unit())
-            .peer("1 vCPU", one.figure("self-inject"))
-            .at_most_counted(target);
+            .row("with 32 vCPUs", many, unit())
+            .at_most_counted(1.1 * one);
         table.print();
     }
 }
 
 fn samples(source: &str) {
     for transport in transports() {
+        let notice = measure(transport, "overflow", &[]).stderr;
+        assert_eq!(notice.contains("timer's estimate"), source == "timer");
         let mut table = Table::new(&format!(
             "Overflow samples from the {source}, by the {transport} ID"
         ));
-        for (name, work) in [
-            ("overflow", "overflow, empty handler and complete"),
-            (
-                "linux-sample",
-                "the same with attribute read, counter stop and restart",
-            ),
-        ] {
-            let outcome = measure(transport, "1", &format!("only={name}"));
-            assert_eq!(
-                outcome.stderr.contains("timer's estimate"),
-                source == "timer"
-            );
-            table.row(work, outcome.figure(name), unit());
+        let (sample, _) = row(
+            &mut table,
+            "overflow, empty handler and complete",
+            transport,
+            "overflow",
+        );
+        if bridged() {
+            sample.at_most_counted(26_000.0);
         }
+        let label = "the same with attribute read, counter stop and restart";
+        let (_, [cost, _]) = row(&mut table, label, transport, "linux-sample");
+        table
+            .row("that at 999 Hz costs the guest", cost * 999.0 / 1e7, "%")
+            .at_most_counted(5.0);
+        table.print();
+    }
+}
+
+/// Guest exits and system calls, which carry over to hardware as instruction counts do not.
+fn exits_and_system_calls() {
+    const TRACEPOINTS: [&str; 2] = ["kvm:kvm_exit", "raw_syscalls:sys_enter"];
+    // It may be there already.
+    Process::run(Command::new("mount").args(["-t", "tracefs", "none", "/sys/kernel/tracing"]));
+    let count = |transport, rounds: u32| {
+        let mut perf = Command::new("perf");
+        perf.args([
+            "stat",
+            "-x,",
+            "-e",
+            &TRACEPOINTS.join(","),
+            "hartbreak",
+            "run",
+        ]);
+        let outcome = Process::run(perf.args(arguments(
+            transport,
+            "self-inject",
+            &format!("rounds={rounds}"),
+        )))
+        .success();
+        TRACEPOINTS.map(|name| {
+            let line = outcome.stderr.lines().find(|line| line.contains(name));
+            line.and_then(|line| line.split(',').next()?.parse::<f64>().ok())
+                .unwrap()
+        })
+    };
+    for transport in transports() {
+        // The guest warms up with a tenth more.
+        let (few, many) = (count(transport, 10), count(transport, 1010));
+        let mut table = Table::new(&format!(
+            "Each self-inject and complete, by the {transport} ID"
+        ));
+        table.row("exits from the guest", (many[0] - few[0]) / 1100.0, "");
+        table.row("system calls", (many[1] - few[1]) / 1100.0, "");
         table.print();
     }
 }
@@ -83,6 +158,13 @@ mod with_and_without_bridge {
         #[test]
         fn samples_by_perf() {
             crate::samples("perf event");
+        }
+
+        mod counted {
+            #[test]
+            fn exits_and_system_calls() {
+                crate::exits_and_system_calls();
+            }
         }
     }
 }

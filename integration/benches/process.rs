@@ -90,14 +90,23 @@ fn launch() {
     let empty = empty_program();
     let cost = |vmm: &Vmm| cpu_time(&mut command(vmm, &files::guest("tiny"))) - empty;
     let mut table = Table::new("Launch to power-off: CPU time, less that of an empty program");
-    let row = table.row("1 hart, 256 MiB", cost(&ours("")), report::unit());
-    for peer in peers() {
-        let figure = cost(&peer);
-        row.peer(peer.0, figure);
-        if peer.0 == "kvmtool" {
-            row.at_most_counted(figure / 2.0);
+    let peers: Vec<_> = peers().iter().map(|peer| (peer.0, cost(peer))).collect();
+    let [open, sandboxed] = ["--no-sandbox", ""].map(|options| cost(&ours(options)));
+    for (work, ours, share) in [
+        ("1 hart, 256 MiB, no sandbox", open, 0.5),
+        ("1 hart, 256 MiB", sandboxed, 1.0),
+    ] {
+        let row = table.row(work, ours, report::unit());
+        for &(name, figure) in &peers {
+            row.peer(name, figure);
+            if name == "kvmtool" {
+                row.at_most_counted(figure * share);
+            }
         }
     }
+    table
+        .row("added by the sandbox", sandboxed - open, report::unit())
+        .at_most_counted(800_000.0);
     for (work, options) in [
         ("1 hart, 64 GiB", "--memory 64G"),
         ("8 harts, 256 MiB", "--cpus 8"),
