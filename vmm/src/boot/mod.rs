@@ -5,6 +5,7 @@
 
 mod fdt;
 mod image;
+mod pages;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -220,6 +221,8 @@ impl Boot {
         if dirty {
             // A report that the last boot left unread would keep out the next.
             zero(memory, free_end, PAGE_SIZE)?;
+        } else {
+            pages::prefer_small(memory, image.entry..image.end + initrd_len, fdt);
         }
         for segment in &image.segments {
             kernel.copy_to(memory, segment.address, segment.offset, segment.file_size)?;

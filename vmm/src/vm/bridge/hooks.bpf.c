@@ -82,17 +82,19 @@ INLINE const word *our_syscall(const char *task) {
 SECTION("raw_tracepoint/kvm_exit")
 int hartbreak_call(const word *tracepoint) {
     const char *task = get_current_task_btf();
-    const word *syscall = our_syscall(task);
-    if (!syscall)
+    // Only KVM_RUN comes here, so the key is enough.
+    const word *syscall = task_pt_regs(task) + FIRST_ARGUMENT;
+    if (syscall[A3] != settings.key)
         return 0;
     // While a thread runs a vCPU, the vCPU is on its list of preemption notifiers.
     const word vcpu = field(task, settings.task_notifier) - settings.vcpu_notifier;
+    const word cause = *at(tracepoint[0] + settings.trap_cause);
     const word *guest = at(vcpu + settings.vcpu_a0);
     const word extension = guest[A7], function = guest[A6];
-    const int wanted = extension == SSE || (extension == HSM && function <= HART_STOP) ||
-                       (extension == BASE && function == BASE_PROBE && guest[A0] == SSE);
-    const int ecall = *at(tracepoint[0] + settings.trap_cause) == ECALL_FROM_GUEST;
-    if (ecall && !wanted && extension >> 24 != EXPERIMENTAL)
+    // Most calls are KVM's alone, and should leave here at once.
+    const word ours = extension == BASE ? function == BASE_PROBE
+                                        : extension == SSE || extension == HSM || extension >> 24 == EXPERIMENTAL;
+    if (cause == ECALL_FROM_GUEST && !ours)
         return 0;
 
     volatile struct recent *last = recent();
@@ -101,7 +103,9 @@ int hartbreak_call(const word *tracepoint) {
     last->vcpu = vcpu;
     last->task = (word)task;
     last->switches = switches(task);
-    if (!ecall || !wanted)
+    const int wanted = extension == SSE || (extension == HSM && function <= HART_STOP) ||
+                       (extension == BASE && guest[A0] == SSE);
+    if (cause != ECALL_FROM_GUEST || !wanted)
         return 0;
     struct call call = {
         .regs = {guest[A0], guest[A1], guest[A2], guest[A3], guest[A4], guest[A5], function, extension},

@@ -62,7 +62,8 @@ fn when(test: u32, k: u32, then: Vec<sock_filter>) -> Vec<sock_filter> {
     .concat()
 }
 
-/// The first rule is the hottest. A call with no rule is forbidden.
+/// A call with no rule is forbidden. The first rule is the hottest, and is judged before the
+/// architecture: it must be a call that has the same number and meaning on RV32.
 pub fn compile(rules: &[(u32, Rule)]) -> Vec<sock_filter> {
     let (hottest, rest) = rules.split_at(1);
     let mut rest = rest.to_vec();
@@ -71,13 +72,19 @@ pub fn compile(rules: &[(u32, Rule)]) -> Vec<sock_filter> {
         jt: 1,
         ..op(BPF_JMP | BPF_JEQ, AUDIT_ARCH_RISCV64)
     };
-    let start = vec![
+    let architecture = vec![
         load(ARCHITECTURE),
         foreign,
         op(BPF_RET, FORBID),
         load(NUMBER),
     ];
-    [start, try_each(hottest), bisect(&rest)].concat()
+    [
+        vec![load(NUMBER)],
+        try_each(hottest),
+        architecture,
+        bisect(&rest),
+    ]
+    .concat()
 }
 
 fn try_each(rules: &[(u32, Rule)]) -> Vec<sock_filter> {
@@ -198,7 +205,12 @@ mod tests {
                 "call {number}, argument {value:#x}"
             );
             data[1] = 0x4000_00f3;
-            assert_eq!(verdict(&filter, &data), FORBID, "call {number} from RV32");
+            let expected = if number == rules[0].0 {
+                expected
+            } else {
+                FORBID
+            };
+            assert_eq!(verdict(&filter, &data), expected, "call {number} from RV32");
         }
     }
 }
