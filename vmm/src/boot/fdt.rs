@@ -17,6 +17,7 @@ const IMSIC: u32 = 2;
 /// The phandle of hart 0's own interrupt controller. The other harts' follow.
 const FIRST_HART: u32 = 3;
 const SUPERVISOR_EXTERNAL: u32 = 9;
+const EDGE_RISING: u32 = 1;
 const LEVEL_HIGH: u32 = 4;
 
 type Result<T = ()> = std::result::Result<T, Error>;
@@ -120,23 +121,23 @@ fn soc(fdt: &mut FdtWriter, platform: &Platform, virtio_slots: u32) -> Result {
         Some(ids) => aia(fdt, platform, ids)?,
         None => plic(fdt, platform)?,
     }
-    let interrupt = |fdt: &mut FdtWriter, irq| {
+    let interrupt = |fdt: &mut FdtWriter, irq, trigger| {
         fdt.property_u32("interrupt-parent", WIRED)?;
         match platform.imsic_ids {
-            Some(_) => fdt.property_array_u32("interrupts", &[irq, LEVEL_HIGH]),
+            Some(_) => fdt.property_array_u32("interrupts", &[irq, trigger]),
             None => fdt.property_u32("interrupts", irq),
         }
     };
     device(fdt, "serial", "ns16550a", [UART_BASE, 0x100], |fdt| {
         fdt.property_u32("clock-frequency", 3_686_400)?;
-        interrupt(fdt, UART_IRQ)
+        interrupt(fdt, UART_IRQ, LEVEL_HIGH)
     })?;
     device(
         fdt,
         "rtc",
         "google,goldfish-rtc",
         [RTC_BASE, PAGE_SIZE],
-        |fdt| interrupt(fdt, RTC_IRQ),
+        |fdt| interrupt(fdt, RTC_IRQ, LEVEL_HIGH),
     )?;
     (0..virtio_slots).try_for_each(|slot| {
         device(
@@ -146,7 +147,7 @@ fn soc(fdt: &mut FdtWriter, platform: &Platform, virtio_slots: u32) -> Result {
             [virtio_base(slot), PAGE_SIZE],
             |fdt| {
                 fdt.property_null("dma-coherent")?;
-                interrupt(fdt, virtio_irq(slot))
+                interrupt(fdt, virtio_irq(slot), EDGE_RISING)
             },
         )
     })

@@ -14,7 +14,6 @@ mod virtio;
 mod watch;
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -120,10 +119,9 @@ pub struct Devices {
     networks: Vec<Network>,
 }
 
-/// The descriptors of the network device in a slot.
+/// The doorbell of the network device in a slot.
 struct Network {
     slot: u32,
-    tap: RawFd,
     doorbell: Arc<EventFd>,
 }
 
@@ -173,13 +171,9 @@ impl Devices {
                 name: option.tap.clone(),
                 source,
             })?;
-            let (tap, doorbell) = net.descriptors();
-            networks.push(Network {
-                slot,
-                tap,
-                doorbell,
-            });
-            virtio.push(Arc::new(Mutex::new(net)));
+            let doorbell = lock(&net).doorbell();
+            networks.push(Network { slot, doorbell });
+            virtio.push(net);
             slot += 1;
         }
         virtio.push(Arc::new(Mutex::new(Entropy::attach(&memory, line(slot)))));
@@ -279,17 +273,6 @@ impl Devices {
                 uart.update();
             })
         }));
-        for Network {
-            slot,
-            tap,
-            doorbell,
-        } in &self.networks
-        {
-            for (fd, queue) in [(*tap, net::RECEIVE), (doorbell.as_raw_fd(), net::TRANSMIT)] {
-                let device = self.virtio[*slot as usize].clone();
-                subscribers.push(watch(fd, move || lock(&device).serve(queue)));
-            }
-        }
         subscribers
     }
 

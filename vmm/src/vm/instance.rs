@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use kvm_ioctls::{IoEventAddress, Kvm, VmFd};
 
 use super::hart::presence::Marker;
-use super::kvm::{self, Aia, Doing, ExternalInterrupt, RegId, Vcpu, extensions};
+use super::kvm::{self, Acks, Aia, Doing, ExternalInterrupt, RegId, Vcpu, extensions};
 use super::ram::Ram;
 use crate::boot::{Loaded, Platform};
 use crate::devices::{Devices, Interrupts};
@@ -19,6 +19,7 @@ pub struct Instance {
     pub platform: Platform,
     pub marker: Marker,
     external: Vec<ExternalInterrupt>,
+    acks: Mutex<Option<Acks>>,
 }
 
 impl Instance {
@@ -68,6 +69,7 @@ impl Instance {
                 platform,
                 marker,
                 external,
+                acks: Mutex::default(),
             },
             vcpus,
         ))
@@ -83,6 +85,11 @@ impl Instance {
 
     /// Lets the guest notify the devices without an exit.
     pub fn connect(&self, devices: &Devices) -> Result<(), kvm::Error> {
+        // The last device, entropy, is in every VM and seldom used, so it is not worth the set-up.
+        let busy_slots = devices.virtio_slots() - 1;
+        if self.aia.is_some() && busy_slots > 0 {
+            *lock(&self.acks) = Some(Acks::new(&self.vm, &self.external[0], busy_slots)?);
+        }
         devices
             .doorbells()
             .into_iter()
@@ -160,6 +167,12 @@ impl Interrupts for Current {
             .set_irq_line(irq, level)
             .doing("pass on an interrupt");
         result.unwrap_or_else(log::guest_fault);
+    }
+
+    fn take_acks(&self, irq: u32) -> u32 {
+        lock(&lock(&self.0).acks)
+            .as_mut()
+            .map_or(0, |acks| acks.take(irq))
     }
 
     fn set_external(&self, hart: usize, level: bool) {

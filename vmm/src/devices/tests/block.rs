@@ -197,7 +197,7 @@ fn a_request_in_flight_waits_out_a_pause_and_survives_a_snapshot() {
         board.devices.resume();
         board.drain(0);
         assert_eq!((board.get(RESULT, 1)[0], board.read(INTERRUPT)), (0, 1));
-        assert!(board.is_high(1) && fs::read(file).unwrap() == vec![3; 8 << 20]);
+        assert!(fs::read(file).unwrap() == vec![3; 8 << 20]);
     }
     let smaller = attach(zeros(512), "").unwrap();
     assert!(

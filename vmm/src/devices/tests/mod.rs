@@ -23,6 +23,10 @@ use crate::sync::lock;
 pub struct Raised {
     lines: Mutex<BTreeSet<u32>>,
     harts: Mutex<BTreeSet<usize>>,
+    /// The inputs that have risen.
+    edges: Mutex<BTreeSet<u32>>,
+    /// Acknowledgements that have bypassed the bus.
+    acks: Mutex<u32>,
 }
 
 fn mark<T: Ord>(set: &Mutex<BTreeSet<T>>, item: T, level: bool) {
@@ -37,6 +41,11 @@ fn mark<T: Ord>(set: &Mutex<BTreeSet<T>>, item: T, level: bool) {
 impl Interrupts for Raised {
     fn set_line(&self, irq: u32, level: bool) {
         mark(&self.lines, irq, level);
+        lock(&self.edges).extend(level.then_some(irq));
+    }
+
+    fn take_acks(&self, _: u32) -> u32 {
+        std::mem::take(&mut lock(&self.acks))
     }
 
     fn set_external(&self, hart: usize, level: bool) {
@@ -87,6 +96,11 @@ impl Board {
 
     fn is_high(&self, irq: u32) -> bool {
         lock(&self.raised.lines).contains(&irq)
+    }
+
+    /// Whether an input has risen since the last call.
+    fn rose(&self, irq: u32) -> bool {
+        lock(&self.raised.edges).remove(&irq)
     }
 
     fn time(&self) -> u64 {

@@ -19,9 +19,17 @@ fn entropy_arrives_with_an_interrupt_that_lasts_until_acknowledged() {
     board.start(0, 1);
     let first = draw(&board);
     assert!(first.len() == 64 && first != draw(&board));
-    assert!(board.read(INTERRUPT) == 1 && board.is_high(1));
+    assert!(board.read(INTERRUPT) == 1 && board.rose(1));
     board.write(ACKNOWLEDGE, 1);
-    assert!(board.read(INTERRUPT) == 0 && !board.is_high(1));
+    assert!(board.read(INTERRUPT) == 0 && !board.rose(1));
+
+    draw(&board);
+    assert!(board.rose(1));
+    *crate::sync::lock(&board.raised.acks) = 1;
+    draw(&board);
+    assert!(board.rose(1) && board.read(INTERRUPT) == 1);
+    *crate::sync::lock(&board.raised.acks) = 1;
+    assert_eq!(board.read(INTERRUPT), 0);
 }
 
 #[test]
@@ -30,14 +38,14 @@ fn interrupts_come_only_when_asked_for_even_as_indices_wrap() {
     board.start(0, 1);
     board.put(avail(0), &[1, 0]);
     draw(&board);
-    assert!(!board.is_high(1));
+    assert!(!board.rose(1));
 
     board.start(EVENT_IDX, 1);
     board.put(avail(0) + 4 + 2 * u64::from(SIZE), &2u16.to_le_bytes());
     for count in 1..=0x1_0004u32 {
         board.offer(0, 0, &[(DATA, 0, WRITE, 0)]);
         board.notify(0);
-        assert_eq!(board.is_high(1), count & 0xffff == 3, "after {count}");
+        assert_eq!(board.rose(1), count & 0xffff == 3, "after {count}");
         board.write(ACKNOWLEDGE, 1);
     }
 }

@@ -1,15 +1,16 @@
 //! The guest's buffers in one direction of a request, as a byte stream or as an `iovec` array.
 
 use libc::iovec;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
+use vm_memory::{GuestAddress, VolatileSlice};
 
 use super::Fault;
+use super::ram::Ram;
 
 /// What is left of some buffers. Each use consumes them from the front.
 #[derive(Clone)]
 pub struct Buffers {
     /// Keeps every span mapped.
-    memory: GuestMemoryMmap,
+    memory: Ram,
     /// Ranges of `memory`, none of them empty. Those before `first` are used up.
     spans: Vec<iovec>,
     first: usize,
@@ -20,7 +21,7 @@ pub struct Buffers {
 unsafe impl Send for Buffers {}
 
 impl Buffers {
-    pub fn new(memory: GuestMemoryMmap) -> Self {
+    pub fn new(memory: Ram) -> Self {
         Self {
             memory,
             spans: Vec::new(),
@@ -37,7 +38,7 @@ impl Buffers {
     #[inline]
     pub fn push(&mut self, address: GuestAddress, len: u32) -> Result<(), Fault> {
         if len > 0 {
-            let Ok(slice) = self.memory.get_slice(address, len as usize) else {
+            let Some(slice) = self.memory.slice(address, len as usize) else {
                 return Err(Fault::Buffer {
                     address: address.0,
                     len,

@@ -94,7 +94,10 @@ impl<D: Device> Mmio<D> {
 
 impl<D: Device + ?Sized> Mmio<D> {
     /// Reads the eight bytes at `offset`, of which the bus keeps those that were asked for.
-    pub fn read(&self, offset: u32) -> u64 {
+    pub fn read(&mut self, offset: u32) -> u64 {
+        if offset == VIRTIO_MMIO_INTERRUPT_STATUS {
+            self.acknowledge(0);
+        }
         let registers = &self.registers;
         let ring = self.rings.get(registers.queue as usize);
         u64::from(match offset {
@@ -130,10 +133,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         let registers = &mut self.registers;
         match offset {
             VIRTIO_MMIO_QUEUE_NOTIFY => self.serve(value as usize),
-            VIRTIO_MMIO_INTERRUPT_ACK => {
-                registers.interrupt &= !value;
-                self.drive_line();
-            }
+            VIRTIO_MMIO_INTERRUPT_ACK => self.acknowledge(value),
             VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_page = value,
             VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_page = value,
             VIRTIO_MMIO_DRIVER_FEATURES => {
@@ -219,12 +219,13 @@ impl<D: Device + ?Sized> Mmio<D> {
 
     fn try_serve(&mut self, queue: usize) -> Result<(), Fault> {
         let served = self.device.serve(queue, &mut self.rings, &mut self.log);
+        let mut wanted = false;
         for ring in &mut self.rings {
-            if ring.wants_interrupt()? {
-                self.registers.interrupt |= VIRTIO_MMIO_INT_VRING;
-            }
+            wanted |= ring.wants_interrupt()?;
         }
-        self.drive_line();
+        if wanted {
+            self.interrupt(VIRTIO_MMIO_INT_VRING);
+        }
         served
     }
 
@@ -238,19 +239,25 @@ impl<D: Device + ?Sized> Mmio<D> {
             .report(format_args!("stopped until the guest resets it: {fault}"));
         self.registers.status |= NEEDS_RESET;
         if self.registers.status & DRIVER_OK != 0 {
-            self.registers.interrupt |= VIRTIO_MMIO_INT_CONFIG;
-            self.drive_line();
+            self.interrupt(VIRTIO_MMIO_INT_CONFIG);
         }
     }
 
-    fn drive_line(&mut self) {
-        self.line.set(self.registers.interrupt != 0);
+    fn interrupt(&mut self, cause: u32) {
+        let before = self.registers.interrupt & !self.line.take_acks();
+        self.registers.interrupt = before | cause;
+        self.line.follow(before | cause, cause & !before);
+    }
+
+    fn acknowledge(&mut self, causes: u32) {
+        self.registers.interrupt &= !(causes | self.line.take_acks());
+        self.line.follow(self.registers.interrupt, 0);
     }
 
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
+        self.acknowledge(0);
         if !paused {
-            self.drive_line();
             self.serve_all();
         }
     }
@@ -259,7 +266,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         self.registers = Registers::default();
         self.rings.iter_mut().for_each(Ring::reset);
         self.device.reset();
-        self.drive_line();
+        self.acknowledge(0);
     }
 
     pub fn save(&self) -> State {

@@ -8,6 +8,7 @@ mod buffers;
 pub mod entropy;
 mod mmio;
 pub mod net;
+mod ram;
 mod ring;
 
 pub use self::mmio::{Mmio, State};

@@ -9,13 +9,14 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::Fault;
 use super::buffers::Buffers;
+use super::ram::Ram;
 
 /// The size of every queue, which is also the longest chain that a driver may build.
 pub const SIZE: u16 = 256;
 
 pub struct Ring {
     pub queue: Queue,
-    memory: GuestMemoryMmap,
+    memory: Ram,
     /// The buffers of the chain that was last looked at.
     pub readable: Buffers,
     pub writable: Buffers,
@@ -28,6 +29,7 @@ pub struct Ring {
 
 impl Ring {
     pub fn new(memory: &GuestMemoryMmap) -> Self {
+        let memory = Ram::new(memory);
         Self {
             queue: Queue::new(SIZE).unwrap_or_default(),
             memory: memory.clone(),

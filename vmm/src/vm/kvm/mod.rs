@@ -1,5 +1,6 @@
 //! KVM on RISC-V, as far as we use it. Nothing here knows of SSE or of our devices.
 
+mod acks;
 mod aia;
 pub mod extensions;
 mod ioctls;
@@ -12,6 +13,7 @@ use std::io;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VmFd};
 
+pub use acks::Acks;
 pub use aia::Aia;
 pub use reg::RegId;
 pub use vcpu::{Exit, ExternalInterrupt, SbiExit, Vcpu};

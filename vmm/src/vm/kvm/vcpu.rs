@@ -69,6 +69,12 @@ unsafe impl Send for Vcpu {}
 #[derive(Debug)]
 pub struct ExternalInterrupt(Arc<VcpuFd>);
 
+impl std::os::fd::AsRawFd for ExternalInterrupt {
+    fn as_raw_fd(&self) -> std::os::fd::RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
 impl ExternalInterrupt {
     pub fn set(&self, level: bool) -> Result<(), Error> {
         ioctls::interrupt(&self.0, level).doing("interrupt a hart")

@@ -4,11 +4,12 @@
 //! they are, in both directions.
 
 mod tap;
+mod thread;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::{AsRawFd, RawFd};
-use std::sync::Arc;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex};
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
@@ -27,7 +28,7 @@ use crate::devices::irq::Line;
 use crate::devices::log::FaultLog;
 
 /// The queue of frames for the guest.
-pub const RECEIVE: usize = 0;
+const RECEIVE: usize = 0;
 /// The queue of frames from the guest.
 pub const TRANSMIT: usize = 1;
 
@@ -35,7 +36,7 @@ const HEADER: usize = size_of::<virtio_net_hdr_v1>();
 const NUM_BUFFERS: usize = std::mem::offset_of!(virtio_net_hdr_v1, num_buffers);
 /// The largest IPv6 packet, behind an Ethernet header and a VLAN tag.
 const LARGEST: usize = HEADER + 18 + 40 + 65_535;
-/// The frames moved each way in one turn, before the main loop looks at its other work.
+/// The frames moved each way in one turn, before the device's lock is let go.
 const TURN: usize = 64;
 
 const FEATURES: u64 = mask(&[
@@ -66,8 +67,15 @@ impl Net {
         option: &NetOption,
         memory: &GuestMemoryMmap,
         line: Line,
-    ) -> Result<Mmio<Self>, TapError> {
-        Ok(Self::on(tap::open(&option.tap)?, option, memory, line)?)
+    ) -> Result<Arc<Mutex<Mmio<Self>>>, TapError> {
+        let device = Arc::new(Mutex::new(Self::on(
+            tap::open(&option.tap)?,
+            option,
+            memory,
+            line,
+        )?));
+        thread::spawn(device.clone())?;
+        Ok(device)
     }
 
     /// Builds the device on any non-blocking descriptor that keeps frames apart.
@@ -185,10 +193,9 @@ impl Net {
 }
 
 impl Mmio<Net> {
-    /// The tap, which is readable when [`RECEIVE`] needs serving, and the doorbell for
-    /// [`TRANSMIT`].
-    pub fn descriptors(&self) -> (RawFd, Arc<EventFd>) {
-        (self.device.tap.as_raw_fd(), self.device.doorbell.clone())
+    /// What a notification of [`TRANSMIT`] may ring instead of exiting.
+    pub fn doorbell(&self) -> Arc<EventFd> {
+        self.device.doorbell.clone()
     }
 }
 

@@ -1,0 +1,50 @@
+//! The thread that moves a network device's frames.
+
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex};
+use std::{io, thread};
+
+use event_manager::{EventManager, SubscriberOps};
+
+use super::{Net, RECEIVE, TRANSMIT};
+use crate::devices::virtio::Mmio;
+use crate::devices::watch;
+use crate::log;
+use crate::sync::lock;
+
+/// Serves `device` until the process ends.
+pub fn spawn(device: Arc<Mutex<Mmio<Net>>>) -> io::Result<()> {
+    let serve = move || -> event_manager::Result<()> {
+        // SAFETY: all zeros is a valid value of both types, and the pointers are to those.
+        unsafe {
+            // Signals are for the main loop.
+            let mut all = std::mem::zeroed();
+            libc::sigfillset(&raw mut all);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, std::ptr::null_mut());
+            // On a CPU shared with a vCPU, a thread that preempts it at each notification moves
+            // one frame per two switches. This one waits until the vCPU idles or its slice ends.
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
+        let mut events = EventManager::new_with_capacity(2)?;
+        let net = lock(&device);
+        let sources = [
+            (net.device.tap.as_raw_fd(), RECEIVE),
+            (net.device.doorbell.as_raw_fd(), TRANSMIT),
+        ];
+        drop(net);
+        for (fd, queue) in sources {
+            let device = device.clone();
+            events.add_subscriber(watch(fd, move || lock(&device).serve(queue)));
+        }
+        loop {
+            events.run()?;
+        }
+    };
+    let report = |error: event_manager::Error| {
+        log::warn(format_args!("a network device has stopped: {error}"))
+    };
+    thread::Builder::new()
+        .name("net".into())
+        .spawn(move || serve().unwrap_or_else(report))
+        .map(drop)
+}
