@@ -1,0 +1,61 @@
+//! Reboots, resets and the ways in which a run ends.
+
+use integration::json;
+
+use crate::keyed;
+
+#[test]
+fn a_reboot_and_a_reset_start_afresh_and_keep_what_was_typed() {
+    let mut vm = keyed(&["--cpus", "2"]);
+    let mut qmp = vm.qmp();
+    let inject = json!({"event": "local-software", "hart": 0, "wait": true, "timeout": 150});
+    qmp.call("inject-sse", inject.clone());
+    let used = qmp.call("query-sse", json!({}));
+
+    vm.send("retyped early\n.");
+    assert_eq!(
+        qmp.event("RESET")["data"],
+        json!({"guest": true, "reason": "guest-reset"})
+    );
+    vm.wait_for("ready");
+    vm.wait_for("typed early");
+    qmp.call("system_reset", json!({}));
+    assert_eq!(qmp.event("RESET")["data"]["guest"], false);
+    vm.wait_for("ready");
+
+    // The counts have started again too.
+    qmp.call("inject-sse", inject);
+    assert_eq!(qmp.call("query-sse", json!({})), used);
+    vm.send("q");
+    vm.wait().success();
+}
+
+#[test]
+fn on_reset_pause_keeps_the_guest_until_it_is_reset() {
+    let mut vm = keyed(&["--on-reset", "pause"]);
+    let mut qmp = vm.qmp();
+    vm.send("r");
+    qmp.event("STOP");
+    assert_eq!(qmp.call("query-status", json!({}))["status"], "shutdown");
+    vm.cli(&["resume"]).failure(&["reset"]);
+    vm.cli(&["reset"]).success();
+    vm.cli(&["resume"]).success();
+    vm.wait_for("ready");
+}
+
+#[test]
+fn on_reset_exit_has_a_status_of_its_own() {
+    let mut vm = keyed(&["--on-reset", "exit"]);
+    vm.send("r");
+    assert_eq!(vm.wait().failure(&["rebooted"]).status.code(), Some(4));
+}
+
+#[test]
+fn sigterm_is_announced_and_removes_the_socket() {
+    let mut vm = keyed(&[]);
+    let mut qmp = vm.qmp();
+    vm.signal(libc::SIGTERM);
+    assert_eq!(qmp.event("SHUTDOWN")["data"]["reason"], "host-signal");
+    assert_eq!(vm.wait().status.code(), Some(128 + libc::SIGTERM));
+    assert!(!std::fs::exists(vm.socket()).unwrap());
+}
