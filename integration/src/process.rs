@@ -11,7 +11,13 @@ use crate::place;
 
 /// How long any one wait may take. Only a failing test gets there, even on a busy machine.
 pub fn patience() -> Duration {
-    Duration::from_secs(if place::long() { 3000 } else { 180 })
+    // A counted host's clock leaps ahead while it waits for a shared file, the more so on a busy
+    // machine. There, the limit on the whole batch is what ends a test that hangs.
+    Duration::from_secs(match (place::counted(), place::long()) {
+        (true, _) => 1_000_000,
+        (false, true) => 3000,
+        (false, false) => 180,
+    })
 }
 
 /// Polls until `ready` holds. `what` names the condition in the failure.
