@@ -1,4 +1,7 @@
 //! Debian's unmodified kernel. A boot is dear under emulation, so each one checks many things.
+//!
+//! The quick runs are counted: on a busy machine, a nested guest's timer ticks can take all of its
+//! time. The long runs do the same by the wall clock, with harts that truly run side by side.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -42,7 +45,7 @@ fn replug(vm: &mut Vm, harts: usize) {
 }
 
 /// From the network to an ext4 root, and after a reboot back again.
-fn whole_life(harts: usize, megabytes: usize) {
+fn whole_life(harts: usize) {
     let network = Network::enter();
     let guest = Guest::new(&[DISK, NET, &["ext4"]].concat(), "");
     let (root, net) = (
@@ -53,7 +56,7 @@ fn whole_life(harts: usize, megabytes: usize) {
         "disk_root=/dev/vda",
         &["--cpus", &harts.to_string(), "--disk", &root, "--net", &net],
     );
-    let data = pattern(megabytes * 1_000_000);
+    let data = pattern(100_000_000);
 
     vm.ready();
     assert_eq!(vm.sh("nproc"), harts.to_string());
@@ -101,8 +104,7 @@ fn whole_life(harts: usize, megabytes: usize) {
     assert_eq!(vm.wait().success().stderr, "");
 }
 
-#[test]
-fn one_hart_knows_the_date_takes_a_paste_and_keeps_what_it_flushed() {
+fn one_hart() {
     let guest = Guest::new(&[DISK, &["virtio_rng"]].concat(), "");
     let (disk, read_only) = (guest.blank_disk("disk", 6 << 10), guest.path("read-only"));
     fs::write(&read_only, "read me\n").unwrap();
@@ -139,8 +141,7 @@ fn one_hart_knows_the_date_takes_a_paste_and_keeps_what_it_flushed() {
     assert_eq!(&found, b"flushed\n");
 }
 
-#[test]
-fn eight_harts_share_a_disk_and_a_panic_ends_the_run() {
+fn eight_harts() {
     let guest = Guest::new(DISK, "");
     let (disk, data) = (guest.path("disk"), pattern(256 << 10));
     fs::write(&disk, &data).unwrap();
@@ -158,21 +159,21 @@ fn eight_harts_share_a_disk_and_a_panic_ends_the_run() {
     );
 }
 
-mod as_root {
+mod counted {
     #[test]
-    fn four_harts_move_100_mb_over_net_and_disk_across_a_reboot() {
-        super::whole_life(4, 100);
+    fn one_hart_knows_the_date_takes_a_paste_and_keeps_what_it_flushed() {
+        super::one_hart();
     }
 
-    mod long {
-        #[test]
-        fn so_does_one_hart() {
-            crate::debian::whole_life(1, 100);
-        }
+    #[test]
+    fn eight_harts_share_a_disk_and_a_panic_ends_the_run() {
+        super::eight_harts();
+    }
 
+    mod as_root {
         #[test]
-        fn so_do_eight_harts() {
-            crate::debian::whole_life(8, 100);
+        fn four_harts_move_100_mb_over_net_and_disk_across_a_reboot() {
+            crate::debian::whole_life(4);
         }
     }
 }
@@ -182,6 +183,19 @@ mod long {
     use integration::{files, run};
 
     use super::*;
+
+    #[test]
+    fn one_hart_and_eight_by_the_wall_clock() {
+        one_hart();
+        eight_harts();
+    }
+
+    mod as_root {
+        #[test]
+        fn one_four_and_eight_harts_move_100_mb() {
+            [1, 4, 8].into_iter().for_each(crate::debian::whole_life);
+        }
+    }
 
     #[test]
     fn compressed_kernels_boot() {
