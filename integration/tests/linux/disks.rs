@@ -128,9 +128,14 @@ mod on_server {
         }
 
         #[test]
-        fn a_tap_has_one_user() {
+        fn a_tap_has_one_user_whose_thread_is_sandboxed() {
             let (_network, net) = (Network::enter(), format!("tap={TAP}"));
-            let _first = keyed(&["--net", &net]);
+            let mut first = keyed(&["--net", &net]);
+            first.send("r");
+            first.wait_for("ready");
+            let threads = format!("/proc/{}/task/*/status", first.id());
+            let status = format!("cat $(grep -l '^Name:.net$' {threads})");
+            assert!(on_host(&status).contains("Seccomp:\t2"));
             run(&["--net", &net]).failure(&[TAP, "another process"]);
             run(&["--net", "tap=lo"]).failure(&["not a single-queue tap"]);
         }

@@ -119,9 +119,10 @@ pub struct Devices {
     networks: Vec<Network>,
 }
 
-/// The doorbell of the network device in a slot.
+/// The network device in a slot.
 struct Network {
     slot: u32,
+    device: Arc<Mutex<Mmio<Net>>>,
     doorbell: Arc<EventFd>,
 }
 
@@ -172,7 +173,11 @@ impl Devices {
                 source,
             })?;
             let doorbell = lock(&net).doorbell();
-            networks.push(Network { slot, doorbell });
+            networks.push(Network {
+                slot,
+                device: net.clone(),
+                doorbell,
+            });
             virtio.push(net);
             slot += 1;
         }
@@ -274,6 +279,13 @@ impl Devices {
             })
         }));
         subscribers
+    }
+
+    /// Starts the networks' threads. Call it once, inside the sandbox, so that they inherit it.
+    pub fn start(&self) {
+        for network in &self.networks {
+            net::spawn(network.device.clone());
+        }
     }
 
     /// Four-byte stores that KVM may turn into an event instead of an exit: address and value.

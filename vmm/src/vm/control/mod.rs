@@ -77,6 +77,7 @@ pub fn run(
         }
         super::sandbox::enter()?;
     }
+    machine.shared.devices.start();
     machine.start(vcpus)?;
     if let Some(origin) = origin {
         machine.restore(origin)?;

@@ -19,7 +19,7 @@ const ALWAYS: &[c_long] = &[
     SYS_fallocate, SYS_fstatfs, SYS_getcwd, SYS_close,
     // The event loop and its sockets.
     SYS_epoll_ctl, SYS_epoll_pwait, SYS_ppoll, SYS_eventfd2, SYS_accept4, SYS_recvmsg, SYS_recvfrom,
-    SYS_sendto, SYS_shutdown,
+    SYS_sendto, SYS_shutdown, SYS_epoll_create1,
     // Memory.
     SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_RISCV_FLUSH_ICACHE,
     // Threads and signals.
@@ -90,6 +90,11 @@ pub fn rules() -> Vec<(u32, Rule)> {
         (
             SYS_tgkill,
             Rule::AllowIf(0, vec![exactly(std::process::id())]),
+        ),
+        // A network's thread gives way to the vCPUs.
+        (
+            SYS_sched_setscheduler,
+            Rule::AllowIf(1, one_of(&[SCHED_BATCH])),
         ),
         // A counter is opened on the calling thread.
         (SYS_perf_event_open, Rule::AllowIf(1, one_of(&[0]))),

@@ -22,6 +22,7 @@ use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
 pub use self::tap::{NetOption, TapError};
+pub use self::thread::spawn;
 use super::ring::Ring;
 use super::{Device, Fault, Mmio, Model, mask};
 use crate::devices::irq::Line;
@@ -68,14 +69,12 @@ impl Net {
         memory: &GuestMemoryMmap,
         line: Line,
     ) -> Result<Arc<Mutex<Mmio<Self>>>, TapError> {
-        let device = Arc::new(Mutex::new(Self::on(
+        Ok(Arc::new(Mutex::new(Self::on(
             tap::open(&option.tap)?,
             option,
             memory,
             line,
-        )?));
-        thread::spawn(device.clone())?;
-        Ok(device)
+        )?)))
     }
 
     /// Builds the device on any non-blocking descriptor that keeps frames apart.

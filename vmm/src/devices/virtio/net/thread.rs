@@ -2,7 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
-use std::{io, thread};
+use std::thread;
 
 use event_manager::{EventManager, SubscriberOps};
 
@@ -13,7 +13,7 @@ use crate::log;
 use crate::sync::lock;
 
 /// Serves `device` until the process ends.
-pub fn spawn(device: Arc<Mutex<Mmio<Net>>>) -> io::Result<()> {
+pub fn spawn(device: Arc<Mutex<Mmio<Net>>>) {
     let serve = move || -> event_manager::Result<()> {
         // SAFETY: all zeros is a valid value of both types, and the pointers are to those.
         unsafe {
@@ -43,8 +43,10 @@ pub fn spawn(device: Arc<Mutex<Mmio<Net>>>) -> io::Result<()> {
     let report = |error: event_manager::Error| {
         log::warn(format_args!("a network device has stopped: {error}"))
     };
-    thread::Builder::new()
-        .name("net".into())
-        .spawn(move || serve().unwrap_or_else(report))
-        .map(drop)
+    let builder = thread::Builder::new().name("net".into());
+    if let Err(error) = builder.spawn(move || serve().unwrap_or_else(report)) {
+        log::warn(format_args!(
+            "a network device cannot start its thread: {error}"
+        ));
+    }
 }
