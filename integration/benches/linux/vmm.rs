@@ -1,5 +1,5 @@
 //! The same guest under each VMM. All get virtio-mmio, a raw image through the host's page cache,
-//! and a tap without vhost.
+//! and a tap without vhost. None is sandboxed.
 
 use std::process::Command;
 
@@ -31,7 +31,7 @@ impl Vmm {
         let (program, basics, [kernel, initrd, cmdline]) = match self {
             Self::Hartbreak => (
                 files::hartbreak(),
-                "run --memory 256M",
+                "run --memory 256M --no-sandbox",
                 ["--kernel", "--initrd", "--cmdline"],
             ),
             Self::Qemu => (

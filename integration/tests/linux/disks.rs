@@ -119,10 +119,10 @@ mod on_server {
             run(&["--disk", mounted.trim()]).failure(&["in use", "mounted"]);
 
             let (_dir, disk) = image(&[0; 4096]);
-            let device = on_host(&format!("losetup --find --show {disk}"));
+            let device = on_host(&format!("losetup -f; losetup -f {disk}"));
             let mut vm = keyed(&["--disk", device.trim()]);
             // The device goes once its last user has closed it.
-            on_host(&format!("losetup --detach {device}"));
+            on_host(&format!("losetup -d {device}"));
             assert_eq!(write(&mut vm), "status 0");
             assert_eq!(fs::read(&disk).unwrap()[..512], [b'w'; 512]);
         }
