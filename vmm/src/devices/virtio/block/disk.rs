@@ -81,7 +81,7 @@ pub struct Disk {
     pub len: u64,
     pub read_only: bool,
     /// On tmpfs, where no access waits for a device.
-    in_memory: bool,
+    pub in_memory: bool,
 }
 
 impl Disk {

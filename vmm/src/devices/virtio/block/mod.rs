@@ -41,7 +41,7 @@ pub struct Block {
     request: Option<Request>,
     /// A driver that cannot ask for a flush is owed one with each write.
     write_through: bool,
-    /// Whether the file system supports reads, and writes, that refuse to wait.
+    /// Whether reads, and writes, can be tried without the risk of waiting.
     can_hurry: [bool; 2],
 }
 
@@ -80,6 +80,8 @@ impl Block {
             queues: 1,
             config,
         };
+        // Even with RWF_NOWAIT, a write waits for a frozen file system.
+        let can_hurry = [true, disk.in_memory];
         Ok(Arc::new_cyclic(|this| {
             let worker = Worker::new(this.clone(), disk.clone());
             let block = Self {
@@ -88,7 +90,7 @@ impl Block {
                 worker,
                 request: None,
                 write_through: true,
-                can_hurry: [true; 2],
+                can_hurry,
             };
             Mutex::new(Mmio::new(
                 format!("the disk {:?}", option.path),
