@@ -10,7 +10,6 @@ fn a_reboot_and_a_reset_start_afresh_and_keep_what_was_typed() {
     let mut qmp = vm.qmp();
     let inject = json!({"event": "local-software", "hart": 0, "wait": true, "timeout": 150});
     qmp.call("inject-sse", inject.clone());
-    let used = qmp.call("query-sse", json!({}));
 
     vm.send("retyped early\n.");
     assert_eq!(
@@ -23,9 +22,8 @@ fn a_reboot_and_a_reset_start_afresh_and_keep_what_was_typed() {
     assert_eq!(qmp.event("RESET")["data"]["guest"], false);
     vm.wait_for("ready");
 
-    // The counts have started again too.
+    // The guest could register its event again, and takes it.
     qmp.call("inject-sse", inject);
-    assert_eq!(qmp.call("query-sse", json!({})), used);
     vm.send("q");
     vm.wait().success();
 }

@@ -93,10 +93,8 @@ impl Image {
             source.require(offset, size_of::<pe::ImageNtHeaders64>() as u64)?;
             let (headers, _) = pe::ImageNtHeaders64::parse(head, &mut offset)
                 .map_err(|_| Problem::Foreign("a 32-bit or damaged Image"))?;
-            for section in headers.sections(head, offset).map_err(damaged)?.iter() {
-                let (start, len) = (section.pointer_to_raw_data, section.size_of_raw_data);
-                source.require(start.get(Le).into(), len.get(Le).into())?;
-            }
+            let sections = headers.sections(head, offset).map_err(damaged)?;
+            source.require(0, sections.max_section_file_offset())?;
         }
         let image_size = u64::from_le_bytes(head.as_chunks().0[2]);
         let end = KERNEL_BASE.saturating_add(image_size.max(source.len()));
