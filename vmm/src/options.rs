@@ -12,6 +12,7 @@ use crate::qmp::schema::EventName;
 use crate::units;
 
 #[derive(Clone, Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("control").args(["qmp", "gdb"]).multiple(true))]
 pub struct RunOptions {
     /// ELF, Linux Image or flat binary, compressed or not [default: the built-in guest]
     #[arg(long, value_name = "FILE")]
@@ -39,8 +40,11 @@ pub struct RunOptions {
     /// Listen for QMP clients on this Unix socket
     #[arg(long, value_name = "SOCKET")]
     pub qmp: Option<PathBuf>,
-    /// Wait for `hartbreak resume` before the guest's first instruction
-    #[arg(long, requires = "qmp")]
+    /// Listen for gdb on this Unix socket
+    #[arg(long, value_name = "SOCKET")]
+    pub gdb: Option<PathBuf>,
+    /// Wait for `hartbreak resume` or gdb before the guest's first instruction
+    #[arg(long, requires = "control")]
     pub paused: bool,
     /// What a reboot by the guest does
     #[arg(

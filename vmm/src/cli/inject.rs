@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::exact::{Common, Exact};
 use super::{Result, Target, print, progress, storm};
 use crate::qmp::schema::{self, EventName, InjectStatus, Injected};
 use crate::qmp::tools::{MemoryError, Severity, Storm};
@@ -9,6 +10,7 @@ use crate::units;
 
 #[derive(Debug, clap::Args)]
 #[command(group(clap::ArgGroup::new("waiting").args(["wait", "rate"])))]
+#[command(group(clap::ArgGroup::new("timed").args(["wait", "rate", "at", "sweep"]).multiple(true)))]
 pub struct Inject {
     /// local-software, global-software, local-high-ras, global-high-ras, local-low-ras,
     /// global-low-ras, pmu-overflow, an event's number, or memory-error
@@ -16,14 +18,14 @@ pub struct Inject {
     event: Subject,
     #[command(flatten)]
     vm: Target,
-    /// The hart that takes a local event [default: 0], or that met a memory error [default: none]
+    /// The hart that takes a local event [default: 0; any for --at and --sweep], or that met a memory error [default: none]
     #[arg(long, value_name = "N")]
     hart: Option<usize>,
     /// Return when the guest's handler has completed, or fail and say why it has not
     #[arg(long)]
     wait: bool,
     /// How long to wait, like 500ms or 30s [default: 5s]
-    #[arg(long, value_name = "TIME", requires = "waiting", value_parser = units::parse_duration)]
+    #[arg(long, value_name = "TIME", requires = "timed", value_parser = units::parse_duration)]
     timeout: Option<Duration>,
     /// The counter that a pmu-overflow shows as overflowed
     #[arg(long, value_name = "N")]
@@ -45,6 +47,8 @@ pub struct Inject {
         ignore_case = true
     )]
     severity: Option<Severity>,
+    #[command(flatten)]
+    exact: Exact,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -100,6 +104,16 @@ impl Inject {
                 return Err(format!("--address goes with memory-error, not with {event}").into());
             }
         };
+        if self.exact.is_wanted() {
+            let hart = self.hart;
+            return self.exact.run(&Common {
+                vm,
+                event,
+                hart,
+                wait,
+                timeout,
+            });
+        }
         if let Some(count) = self.count {
             let (rate, job_id) = (*rate, Some(progress::job_id()));
             return storm::run(

@@ -1,6 +1,7 @@
 //! The command line. Apart from `run`, `check` and `bridge`, each command is a client of the control socket.
 
 mod backtrace;
+mod exact;
 mod inject;
 mod meter;
 mod new_file;

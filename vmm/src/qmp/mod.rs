@@ -3,6 +3,7 @@
 
 mod client;
 mod connection;
+pub mod exact;
 pub mod files;
 mod framing;
 mod janitor;

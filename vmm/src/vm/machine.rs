@@ -10,6 +10,7 @@ use vsbi::sse::Sse;
 
 use super::Error;
 use super::bridge::Lease;
+use super::debug::Breakpoints;
 use super::hart::{self, Hart};
 use super::instance::{self, Current, Instance};
 use super::kvm::{self, RegId, Vcpu};
@@ -87,6 +88,7 @@ impl<'a> Machine<'a> {
         let offers_sse = !options.disables("sse");
         let sse = Sse::new(Harts::new(harts, reports, trace), harts, &options.events());
         let shared = Arc::new(Shared {
+            breakpoints: Breakpoints::new(ram.memory.clone()),
             sse,
             ram,
             devices,
@@ -212,6 +214,7 @@ impl<'a> Machine<'a> {
         let Shared {
             sse, ram, devices, ..
         } = &*self.shared;
+        self.shared.breakpoints.lift_all();
         devices.reset();
         let (instance, vcpus) = new_instance(&self.kvm, ram, self.options)?;
         instance.connect(devices)?;

@@ -7,6 +7,7 @@
 mod bridge;
 mod check;
 mod control;
+mod debug;
 mod hart;
 mod instance;
 mod kvm;
@@ -84,10 +85,11 @@ pub fn run(options: &RunOptions) -> Result<Ending, Error> {
         cmdline: options.cmdline.clone(),
     };
     let socket = options.qmp.as_deref().map(qmp::Socket::bind).transpose()?;
+    let gdb = options.gdb.as_deref().map(qmp::Socket::bind).transpose()?;
     let (machine, vcpus, dtb) = Machine::new(options, boot)?;
     if let Some(path) = &options.dump_dtb {
         std::fs::write(path, dtb).map_err(|error| Error::Write(path.clone(), error))?;
         return Ok(Ending::Quit);
     }
-    control::run(machine, vcpus, origin, socket)
+    control::run(machine, vcpus, origin, socket, gdb)
 }

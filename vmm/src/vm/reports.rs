@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use vsbi::sse::{Outcome, Ticket};
 
+use super::debug::News;
 use crate::sync::lock;
 
 #[derive(Clone, Debug)]
@@ -31,6 +32,14 @@ pub enum Report {
     SnapshotWanted,
     /// An occurrence of an event that somebody waits for is over.
     Ended(Ticket, Outcome),
+    /// For whoever has set breakpoints, unless a new epoch has begun since.
+    Debug {
+        hart: usize,
+        epoch: u64,
+        news: News,
+    },
+    /// The VM has just been reset. Only jobs and gdb hear this, before the guest runs again.
+    Reset,
 }
 
 impl Report {

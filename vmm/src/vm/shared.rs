@@ -4,9 +4,11 @@ use std::ops::DerefMut;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use vsbi::abi::sse::EventId;
 use vsbi::sse::{Host, Notice, Sse};
 
 use super::bridge::Lease;
+use super::debug::Breakpoints;
 use super::hart::{Link, RollCall};
 use super::ram::Ram;
 use super::reports::{Report, Reports};
@@ -21,6 +23,7 @@ pub struct Shared {
     pub sse: Sse<Harts>,
     pub ram: Ram,
     pub devices: Devices,
+    pub breakpoints: Breakpoints,
     pub offers_sse: bool,
     pub offers_pmu: bool,
     /// Held for the life of the VM, if the bridge was installed at its start.
@@ -50,6 +53,27 @@ impl Shared {
 
     pub fn trace(&self) -> Option<&Trace> {
         self.sse.host().trace.as_ref()
+    }
+
+    pub fn check_hart(&self, hart: usize) -> Result<(), String> {
+        match self.links().len() - 1 {
+            last if hart <= last => Ok(()),
+            last => Err(format!(
+                "there is no hart {hart}: this VM has harts 0 to {last}"
+            )),
+        }
+    }
+
+    /// Whether the host can raise `event` on `hart`, and if not, why.
+    pub fn check_target(&self, event: EventId, hart: usize) -> Result<(), String> {
+        self.check_hart(hart)?;
+        Err(match self.sse.obstacle(event, hart) {
+            _ if !self.offers_sse => "this VM runs with --disable-ext sse".to_owned(),
+            Err(_) => format!(
+                "this VM does not offer the event {event}; query-sse lists those that it does"
+            ),
+            Ok(_) => return Ok(()),
+        })
     }
 
     /// Where the guest can cause bytes to be written, by name.

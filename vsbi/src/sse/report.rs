@@ -94,6 +94,12 @@ impl<H: Host> Sse<H> {
         Ok(self.inspect(id, hart)?.1)
     }
 
+    /// The hart that would take a global event if the host raised it now.
+    pub fn taker(&self, id: EventId) -> Option<usize> {
+        let mut globals = self.globals.lock();
+        self.able_hart(find(&mut globals, id).ok()?)
+    }
+
     /// Where an occurrence stands.
     pub fn progress(&self, ticket: Ticket) -> Progress {
         let serial = Some(ticket.serial);

@@ -69,6 +69,14 @@ const COMMANDS: &[(&str, Handler)] = &[
         "job-cancel",
         Handler::Full(|control, _, command| super::meter::cancel(control, command.arguments()?)),
     ),
+    (
+        "inject-sse-at",
+        Handler::Full(|control, _, command| super::exact::inject(control, command.arguments()?)),
+    ),
+    (
+        "sweep-sse",
+        Handler::Full(|control, _, command| super::sweep::start(control, command.arguments()?)),
+    ),
     ("inject-nmi", Handler::Action(inject::nmi)),
     ("sse-takeover", Handler::Query(snapshot::take_over)),
     (

@@ -129,26 +129,11 @@ pub(super) fn parse_timeout(seconds: Option<f64>) -> Result<Duration> {
 
 impl Control<'_> {
     pub(super) fn check_hart(&self, hart: usize) -> Result<()> {
-        let last = self.machine.hart_count() - 1;
-        if hart <= last {
-            return Ok(());
-        }
-        Err(Error::new(format!(
-            "there is no hart {hart}: this VM has harts 0 to {last}"
-        )))
+        self.machine.shared.check_hart(hart).map_err(Error::new)
     }
 
     pub(super) fn check_target(&self, event: EventId, hart: usize) -> Result<()> {
-        self.check_hart(hart)?;
-        let shared = &self.machine.shared;
-        let problem = match shared.sse.obstacle(event, hart) {
-            _ if !shared.offers_sse => "this VM runs with --disable-ext sse".to_owned(),
-            Err(_) => format!(
-                "this VM does not offer the event {event}; query-sse lists those that it does"
-            ),
-            Ok(_) => return Ok(()),
-        };
-        Err(Error::new(problem))
+        (self.machine.shared.check_target(event, hart)).map_err(Error::new)
     }
 
     /// Why an occurrence has not ended, unless it just has.
@@ -188,7 +173,7 @@ impl Control<'_> {
     }
 }
 
-fn describe(obstacle: Obstacle) -> (&'static str, String) {
+pub(super) fn describe(obstacle: Obstacle) -> (&'static str, String) {
     match obstacle {
         Obstacle::HartStopped => (
             "hart-stopped",

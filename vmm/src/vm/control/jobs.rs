@@ -25,6 +25,11 @@ pub trait Job {
     fn meter(&mut self) -> Option<&mut Meter> {
         None
     }
+
+    /// Whether the job deals with a guest that crashes, reboots or powers off, so that the VM stays.
+    fn survives_the_guest(&self) -> bool {
+        false
+    }
 }
 
 impl Control<'_> {
@@ -33,8 +38,13 @@ impl Control<'_> {
             .jobs
             .iter()
             .filter_map(|(_, job)| job.deadline())
+            .chain(self.gdb.as_ref().and_then(|gdb| gdb.deadline()))
             .min()?;
         Some(next.saturating_duration_since(Instant::now()))
+    }
+
+    pub(super) fn a_job_survives_the_guest(&self) -> bool {
+        self.jobs.iter().any(|(_, job)| job.survives_the_guest())
     }
 
     pub(super) fn tell_jobs(&mut self, report: &Report) {

@@ -75,6 +75,11 @@ impl Control<'_> {
 
     pub(super) fn cont(&mut self) -> Result<()> {
         self.admit("cont")?;
+        if self.gdb_has_stopped() {
+            return Err(qmp::Error::new(
+                "gdb has stopped the guest; continue or detach there",
+            ));
+        }
         // A hart may have halted as the pause came, and must not be sent on.
         self.take_reports();
         if self.ending.is_some() || matches!(self.state, RunState::Shutdown | RunState::Panicked) {
@@ -98,6 +103,8 @@ impl Control<'_> {
         self.end_on_error(result)?;
         // What the old boot's harts said last is no longer true of the VM.
         self.machine.shared.reports().discard_halts();
+        self.tell_jobs(&Report::Reset);
+        self.tell_gdb(&Report::Reset);
         self.emit("RESET", Some(json!({"guest": guest, "reason": reason})));
         if self.state != RunState::Running {
             return self.change_to(RunState::Prelaunch);
@@ -111,7 +118,7 @@ impl Control<'_> {
         let action = self.machine.options.on_reset;
         let ending = match report {
             _ if self.ending.is_some() => return,
-            Report::Ended(..) => return,
+            Report::Ended(..) | Report::Debug { .. } | Report::Reset => return,
             Report::Hart { hart, stopped } => {
                 return self.emit(
                     if stopped {

@@ -2,6 +2,8 @@
 
 mod commands;
 mod dump;
+mod exact;
+mod gdb;
 mod inject;
 mod jobs;
 mod kernel;
@@ -13,6 +15,7 @@ mod ras;
 mod signals;
 mod snapshot;
 mod storm;
+mod sweep;
 mod writing;
 
 use std::cell::RefCell;
@@ -42,6 +45,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Control<'a> {
     machine: Machine<'a>,
     server: Option<Rc<RefCell<Server>>>,
+    gdb: Option<Box<gdb::Gdb>>,
     state: RunState,
     /// Commands whose replies are yet to come.
     jobs: Vec<(Caller, Box<dyn Job>)>,
@@ -56,6 +60,7 @@ pub fn run(
     vcpus: Vec<Vcpu>,
     origin: Option<Origin>,
     socket: Option<qmp::Socket>,
+    gdb: Option<qmp::Socket>,
 ) -> Result<Ending, Error> {
     let mut manager =
         EventManager::<Box<dyn MutEventSubscriber>>::new_with_capacity(16).map_err(loop_failed)?;
@@ -70,6 +75,11 @@ pub fn run(
     let server_id = server
         .clone()
         .map(|server| manager.add_subscriber(Box::new(server)));
+    let gdb = gdb.map(gdb::Gdb::new).transpose();
+    let gdb = gdb.map_err(|error| Error::Host("listen for gdb", error))?;
+    if let Some(gdb) = &gdb {
+        manager.add_subscriber(watch(gdb.descriptor(), || ()));
+    }
 
     if !machine.options.no_sandbox {
         if server.is_some() {
@@ -93,6 +103,7 @@ pub fn run(
     let mut control = Control {
         machine,
         server,
+        gdb,
         state,
         jobs: Vec::new(),
         writing: None,
@@ -142,6 +153,7 @@ impl Control<'_> {
     fn turn(&mut self) {
         self.take_reports();
         self.wake_due_jobs();
+        self.serve_gdb();
         let requests = self
             .server
             .as_ref()
@@ -163,8 +175,11 @@ impl Control<'_> {
     fn take_reports(&mut self) {
         for _ in 0..self.machine.shared.reports().waiting() {
             if let Some(report) = self.machine.shared.reports().next() {
+                let survived = report.halts() && self.a_job_survives_the_guest();
                 self.tell_jobs(&report);
-                self.heed(report);
+                if !survived && !self.tell_gdb(&report) {
+                    self.heed(report);
+                }
             }
         }
     }
@@ -191,6 +206,7 @@ impl Control<'_> {
                 )),
             );
         }
+        self.dismiss_gdb(ending.as_ref().map_or(1, |ending| ending.status()));
         // A guest that ended by itself waits for its reader like any program; a signal can end that.
         let hurried = matches!(ending, Ok(Ending::Quit | Ending::Signal(_)));
         let _still_caught = hurried.then_some(signals);

@@ -88,6 +88,7 @@ impl Control<'_> {
     where
         W: FnOnce(Progress) -> io::Result<u64> + Send + 'static,
     {
+        self.machine.shared.breakpoints.check_absent()?;
         let resume = self.state == RunState::Running;
         self.stop()?;
         // A hart may have halted as the pause came.

@@ -3,7 +3,7 @@
 //! ```text
 //! loop {
 //!     answer the doorbell          kicks, requests, counter alarms
-//!     park, if the VM is paused
+//!     park, if the VM is paused or a debugger holds the hart
 //!     deliver an event, if one may be due
 //!     KVM_RUN, and serve the exit
 //! }
@@ -11,6 +11,7 @@
 
 mod bridged;
 mod counters;
+mod debug;
 mod link;
 pub mod presence;
 mod registers;
@@ -31,6 +32,7 @@ use vsbi::pmu::Pmu;
 use vsbi::sse::{Obstacle, Origin};
 
 pub use counters::{F_SETOWN_EX, F_SETSIG, OverflowSource, probe_perf};
+pub use debug::{CORE_NAMES, PRESERVED, Refusal};
 pub use link::{Link, Reply};
 pub use registers::Registers;
 pub use roll_call::RollCall;
@@ -53,6 +55,7 @@ pub struct Hart {
     pub pmu: Pmu,
     counters: Counters,
     presence: Presence,
+    debug: debug::Debug,
     state: State,
     /// Something has happened that may have made an event ready.
     delivery_due: bool,
@@ -82,6 +85,7 @@ impl Hart {
             registers: Registers::new(vcpu),
             pmu: Pmu::default(),
             counters: Counters::default(),
+            debug: debug::Debug::default(),
             presence: Presence::new(marker, index),
             state: if paused {
                 State::Paused
@@ -121,24 +125,28 @@ impl Hart {
         if alarm || overflow || !reasons.is_empty() {
             return self.attend(reasons, alarm);
         }
-        if self.state != State::Running || self.shared.output_is_full() {
+        if self.state != State::Running || self.debug.held || self.shared.output_is_full() {
             std::thread::park();
             return Ok(());
         }
-        if take(&mut self.delivery_due)
-            && self
-                .shared
-                .sse
-                .deliver(self.index, &mut self.registers)
-                .is_some()
-        {
-            self.presence.note_entry(self.registers.get(Reg::Sepc));
+        if take(&mut self.delivery_due) && self.may_deliver()? {
+            self.deliver();
         }
         self.presence.expire();
         let exit = self
             .registers
             .run(self.shared.is_bridged().then_some(self.takes_overflows))?;
         self.serve(exit)
+    }
+
+    /// Enters an event if one is ready, and tells whether it did.
+    #[inline]
+    fn deliver(&mut self) -> bool {
+        let entered = self.shared.sse.deliver(self.index, &mut self.registers);
+        if entered.is_some() {
+            self.presence.note_entry(self.registers.get(Reg::Sepc));
+        }
+        entered.is_some()
     }
 
     /// Answers the doorbell. Requests and roll calls are answered even if KVM has failed, as other
@@ -199,6 +207,7 @@ impl Hart {
             }
             Exit::Csr => self.registers.vcpu_mut().answer_csr(seed()),
             Exit::PowerOff { failure } => self.halt(Report::PowerOff { failure }),
+            Exit::Breakpoint => self.on_breakpoint()?,
             Exit::Reboot => self.halt(Report::Reboot),
             Exit::OutsideRam => {
                 self.crash("jumped to, or used an atomic or FP access on, an address outside RAM")

@@ -16,6 +16,7 @@ ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
 ioctl_iow_nr!(KVM_GET_ONE_REG, KVMIO, 0xab, kvm_one_reg);
 ioctl_iow_nr!(KVM_SET_ONE_REG, KVMIO, 0xac, kvm_one_reg);
 ioctl_iowr_nr!(KVM_GET_REG_LIST, KVMIO, 0xb0, kvm_reg_list);
+ioctl_iow_nr!(KVM_SET_GUEST_DEBUG, KVMIO, 0x9b, kvm_guest_debug);
 
 /// An event takes up to seventeen ioctls, so these go without libc's wrapper and `errno`.
 ///
@@ -50,10 +51,10 @@ pub fn run(vcpu: &VcpuFd, spare: [u64; 3]) -> io::Result<()> {
     unsafe { ioctl(vcpu, KVM_RUN(), 0, spare) }
 }
 
-/// Reads a 64-bit register into `value`, or writes it from there.
+/// Reads a register of up to 64 bits into `value`, or writes it from there.
 #[inline]
 pub fn move_register(vcpu: &VcpuFd, id: u64, value: &mut u64, write: bool) -> io::Result<()> {
-    if id & KVM_REG_SIZE_MASK != KVM_REG_SIZE_U64 {
+    if id & KVM_REG_SIZE_MASK > KVM_REG_SIZE_U64 {
         return Err(io::ErrorKind::InvalidInput.into());
     }
     let register = kvm_one_reg {
@@ -103,6 +104,15 @@ pub fn register_list(vcpu: &VcpuFd) -> io::Result<Vec<u64>> {
     check(unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_GET_REG_LIST(), list.as_mut_ptr()) })?;
     let ids = (0..list[0]).zip(&list[1..]);
     Ok(ids.map(|(_, &id)| id).collect())
+}
+
+pub fn set_guest_debug(vcpu: &VcpuFd, on: bool) -> io::Result<()> {
+    let debug = kvm_guest_debug {
+        control: if on { KVM_GUESTDBG_ENABLE } else { 0 },
+        ..Default::default()
+    };
+    // SAFETY: KVM reads one `kvm_guest_debug`.
+    check(unsafe { ioctl_with_ref(vcpu, KVM_SET_GUEST_DEBUG(), &debug) })
 }
 
 fn check(result: impl Into<i64>) -> io::Result<()> {

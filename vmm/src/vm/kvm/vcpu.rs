@@ -47,6 +47,8 @@ pub enum Exit {
         failure: bool,
     },
     Reboot,
+    /// An `ebreak`, with the pc still on it. See [`Vcpu::trap_breakpoints`].
+    Breakpoint,
     /// A fetch, an atomic or an FP access outside RAM, none of which KVM can emulate.
     OutsideRam,
     /// Anything else, by its `KVM_EXIT_*` number.
@@ -117,6 +119,11 @@ impl Vcpu {
         Ok(state.mp_state == KVM_MP_STATE_STOPPED)
     }
 
+    /// Whether an `ebreak` exits to us, instead of trapping in the guest.
+    pub fn trap_breakpoints(&self, on: bool) -> Result<(), Error> {
+        ioctls::set_guest_debug(&self.fd, on).doing("catch breakpoints")
+    }
+
     /// While this is nonzero, `KVM_RUN` finishes the last instruction and returns at once.
     pub fn immediate_exit(&self) -> &AtomicU8 {
         // SAFETY: the byte is mapped while `self` lives, and we access it only through this.
@@ -175,6 +182,7 @@ impl Vcpu {
                         },
                     }
                 }
+                KVM_EXIT_DEBUG => Exit::Breakpoint,
                 KVM_EXIT_RISCV_CSR => Exit::Csr,
                 KVM_EXIT_SYSTEM_EVENT if exit.system_event.type_ == KVM_SYSTEM_EVENT_RESET => {
                     Exit::Reboot

@@ -1,7 +1,6 @@
 //! Saving a paused [`Machine`] and putting it back, for a file or for a [`Capture`] in memory.
 
 mod backing;
-#[expect(dead_code, reason = "sweeps are its user")]
 mod capture;
 
 use std::path::Path;
@@ -10,8 +9,10 @@ use std::sync::Arc;
 use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_PMU;
 
 pub use backing::{Backing, Origin};
+pub use capture::Capture;
 
 use super::Error;
+use super::debug::flush_instruction_caches;
 use super::hart::saved::{REPLAY_CODE, REPLAY_OFFSET};
 use super::hart::{Hart, Reply};
 use super::kvm::RegId;
@@ -95,12 +96,11 @@ impl Machine<'_> {
 
         instance.show_spare_page(&shared.ram)?;
         // SAFETY: the page is ours and no hart is running, so the code's place is ours to write.
-        // The system call takes no pointer that it follows, and makes every thread fetch afresh.
         unsafe {
             let place = shared.ram.spare_page().add(REPLAY_OFFSET);
             place.cast::<[u32; 3]>().write_volatile(REPLAY_CODE);
-            libc::syscall(SYS_RISCV_FLUSH_ICACHE, 0, usize::MAX, 0);
         }
+        flush_instruction_caches();
 
         let (time, has_sstc) = (state.time, instance.platform.isa.contains(&"sstc"));
         self.paused_at = Some(time);
@@ -115,8 +115,6 @@ impl Machine<'_> {
         replies.into_iter().try_for_each(Reply::wait)
     }
 }
-
-const SYS_RISCV_FLUSH_ICACHE: libc::c_long = 259;
 
 /// Names the file in an error that is about a snapshot.
 fn blame<T>(path: &Path, result: Result<T, Error>) -> Result<T, Error> {
