@@ -172,9 +172,10 @@ mod on_rich {
         "stress storm without=zacas",
     ];
 
-    /// `this_cpu_cmpxchg128` inlines the end of an interrupts-off section twice, with calls that turn
-    /// interrupts on and preempt. A handler never takes those, and a task hardly ever the second.
-    const COLD: usize = 19;
+    /// What may stay out of reach, all in the fallback of `this_cpu_cmpxchg128`: 13 instructions of
+    /// inlined calls that turn interrupts on or preempt, and the 7 that refuse a handler, which run
+    /// only if an overflow happens to land inside the fallback.
+    const COLD: usize = 20;
 
     /// Sweeps these addresses and lengths, and returns the instructions that were not reached.
     fn unreached(cmdline: &str, ranges: &[(u64, u64)], timeout: u64) -> Vec<(u64, u64)> {
