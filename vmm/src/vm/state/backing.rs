@@ -5,7 +5,7 @@
 //! even the pages that the guest has since written. So we hold a lease, which makes the kernel keep
 //! any writer waiting until we have copied RAM out.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -21,7 +21,7 @@ use crate::cli::Meter;
 use crate::devices::watch;
 use crate::layout::RAM_BASE;
 use crate::options::RunOptions;
-use crate::snapshot::pages::index;
+use crate::snapshot::pages::{Pages, index};
 use crate::snapshot::{self, RAM_OFFSET, Snapshot, State};
 use crate::vm::Error;
 use crate::vm::machine::Machine;
@@ -33,6 +33,8 @@ pub struct Origin {
     pub(super) path: PathBuf,
     snapshot: Snapshot,
     lease: Option<OwnedFd>,
+    /// A slip of this user's could change the file under us, so RAM cannot stay mapped from it.
+    pub(super) is_exposed: bool,
 }
 
 pub struct Backing {
@@ -47,6 +49,9 @@ impl Origin {
         let open = || {
             let snapshot = Snapshot::open(path)?;
             let lease = take_lease(&snapshot.file).ok();
+            let is_exposed = lease.is_none() && may_write(&snapshot.file.metadata()?);
+            // Copying RAM out will need it, when the sandbox would keep it from us.
+            Pages::page_map();
             if given.verify {
                 let mut meter = Meter::new("verifying");
                 snapshot.verify(&mut |done, total| {
@@ -59,6 +64,7 @@ impl Origin {
                 path: path.into(),
                 snapshot,
                 lease,
+                is_exposed,
             };
             Ok::<_, snapshot::Error>((origin, options))
         };
@@ -114,16 +120,15 @@ impl Backing {
     pub(super) fn file(&self) -> Arc<File> {
         self.file.clone()
     }
+}
 
-    /// Whether no slip of this user's can change the file under us.
-    pub(super) fn is_safe(&self) -> bool {
-        // SAFETY: geteuid cannot fail and touches no memory.
-        let user = unsafe { libc::geteuid() };
-        let may_write = |file: std::fs::Metadata| match file.uid() == user {
-            true => file.mode() & 0o200 != 0,
-            false => file.mode() & 0o022 != 0,
-        };
-        self.lease.is_some() || !self.file.metadata().is_ok_and(may_write)
+/// Errs towards yes: it does not ask which groups we are in.
+fn may_write(file: &Metadata) -> bool {
+    // SAFETY: geteuid cannot fail and touches no memory.
+    match unsafe { libc::geteuid() } {
+        0 => true,
+        user if user == file.uid() => file.mode() & 0o200 != 0,
+        _ => file.mode() & 0o022 != 0,
     }
 }
 

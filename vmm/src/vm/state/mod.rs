@@ -72,17 +72,17 @@ impl Machine<'_> {
     }
 
     fn restore_from(&mut self, origin: Origin) -> Result<(), Error> {
+        let is_exposed = origin.is_exposed;
         let (state, backing) = origin.map(&self.shared.ram)?;
         let host = Processor::of(&self.instance.get().platform);
         state.processor.check_fit(&host)?;
         state.shape.check_disks(self.shared.devices.disks())?;
         self.boot.kernel.expect_used_memory();
-        let (is_safe, state) = (backing.is_safe(), Arc::new(state));
         self.backing = Some(backing);
-        if !is_safe {
+        if is_exposed {
             self.let_go_of_file()?;
         }
-        self.put_back(&state)
+        self.put_back(&Arc::new(state))
     }
 
     /// Gives a saved state to a paused VM with a new instance, whose RAM is as it was.
