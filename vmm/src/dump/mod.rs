@@ -9,6 +9,8 @@
 
 mod linux;
 mod mappings;
+#[cfg(test)]
+mod tests;
 
 use std::fs::File;
 use std::io;

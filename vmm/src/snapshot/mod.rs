@@ -7,6 +7,8 @@ mod file;
 pub mod pages;
 mod shape;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::path::PathBuf;

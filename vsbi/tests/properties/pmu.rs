@@ -170,6 +170,7 @@ enum Action {
     WriteSlot(u64, u64),
     Count(u64),
     Reset,
+    Restore,
 }
 
 fn action() -> impl Strategy<Value = Action> {
@@ -188,6 +189,7 @@ fn action() -> impl Strategy<Value = Action> {
         10 => (0..4_u64, value()).prop_map(|(slot, value)| Action::WriteSlot(slot, value)),
         30 => (0..20_u64).prop_map(Action::Count),
         1 => Just(Action::Reset),
+        5 => Just(Action::Restore),
     ]
 }
 
@@ -221,6 +223,13 @@ proptest! {
                 Action::Count(cycles) => {
                     let raised = clock.advance(cycles) && model.poll(&mut clock);
                     prop_assert_eq!(raised, reference.advance(cycles));
+                }
+                Action::Restore => {
+                    prop_assert!(!model.pause(&mut clock));
+                    let saved = model.save();
+                    (model, clock) = (Pmu::default(), Clock::default());
+                    model.restore(&saved, &mut clock, &ram).unwrap();
+                    model.resume(&mut clock).unwrap();
                 }
                 Action::Reset => {
                     model.reset(&mut clock);

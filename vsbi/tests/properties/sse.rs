@@ -26,6 +26,9 @@ enum Action {
     Stop,
     Start,
     Reset,
+    /// Saves the model, wipes it and restores it, which the guest must not notice.
+    Restore,
+    TakeOver,
 }
 
 struct World {
@@ -104,6 +107,28 @@ impl World {
                     stopped: self.reference.stopped,
                     ..Reference::new()
                 };
+            }
+            Action::Restore => {
+                let saved = self.model.save();
+                self.model.reset();
+                self.model.restore(&saved).unwrap();
+                assert_eq!(self.model.save(), saved);
+                // As a VM does when it resumes.
+                self.model.host().kicked.borrow_mut().extend(0..HARTS);
+            }
+            Action::TakeOver => {
+                let fresh = Reference {
+                    stopped: self.reference.stopped,
+                    ..Reference::new()
+                };
+                let old = std::mem::replace(&mut self.reference, fresh).events;
+                for (event, old) in self.reference.events.iter_mut().zip(&old) {
+                    if old.pending && old.roams {
+                        event.raise(true);
+                    }
+                }
+                let running = old.iter().filter_map(|event| event.running_on);
+                assert_eq!(self.model.take_over(), running.count() as u64);
             }
             Action::Call(..) => (),
         }
@@ -267,6 +292,8 @@ fn history() -> impl Strategy<Value = Vec<(usize, Action)>> {
         4 => Just(Action::Stop),
         20 => Just(Action::Start),
         1 => Just(Action::Reset),
+        20 => Just(Action::Restore),
+        1 => Just(Action::TakeOver),
     ];
     vec((0..HARTS, action), 0..250)
 }

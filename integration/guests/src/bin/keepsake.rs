@@ -16,11 +16,10 @@ core::arch::global_asm!(
     ecall
     .endm
     .macro put_line character
-    li a7, 1            # the legacy console
-    li a0, \character
-    ecall
-    li a0, 10
-    ecall
+    li t0, \character
+    sb t0, (s1)
+    li t0, 10
+    sb t0, (s1)
     .endm
 
     .section .text.start, "ax"
@@ -29,6 +28,7 @@ core::arch::global_asm!(
 _start:
     li t0, 1 << 13      # the FPU on
     csrs sstatus, t0
+    li s1, 0x10000000   # the 16550
     li s0, {event}
     fmv.d.x f7, s0
     mv a0, s0
@@ -54,9 +54,9 @@ _start:
     j 1b
 
 2:  put_line 63
-3:  li a7, 2
-    ecall
-    bltz a0, 3b
+3:  lbu t0, 5(s1)       # the line status
+    andi t0, t0, 1
+    beqz t0, 3b
     sse {complete}
     "#,
     sse = const ALIAS_EID,
