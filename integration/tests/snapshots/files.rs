@@ -188,10 +188,19 @@ mod on_plain {
     }
 
     mod as_root {
-        use integration::linux::Scratch;
+        use integration::linux::{Network, Scratch, TAP};
         use integration::{Process, hartbreak};
 
         use super::*;
+
+        #[test]
+        fn a_network_device_comes_back_on_its_tap() {
+            let _network = Network::enter();
+            let (slot, mut vm) = (Slot::new(), idle(&["--net", &format!("tap={TAP}")]));
+            slot.cycle(&mut vm);
+            expect_events(&mut vm);
+            assert!(on_host(&format!("ip link show {TAP}")).contains("LOWER_UP"));
+        }
 
         #[test]
         fn a_full_disk_leaves_the_earlier_file_whole() {

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use super::HEADER;
 
@@ -58,9 +59,12 @@ impl NetOption {
     /// The guest's address. The default is the same at each run, and differs between taps and
     /// between hosts, which may share a bridge.
     pub fn address(&self) -> [u8; 6] {
+        // Read once, as the device is attached: a snapshot asks again from inside the sandbox.
+        static HOST: LazyLock<Vec<u8>> =
+            LazyLock::new(|| std::fs::read("/proc/sys/kernel/hostname").unwrap_or_default());
         self.mac.unwrap_or_else(|| {
             let mut hash = flate2::Crc::new();
-            hash.update(&std::fs::read("/proc/sys/kernel/hostname").unwrap_or_default());
+            hash.update(&HOST);
             hash.update(self.tap.as_bytes());
             let [a, b, c, d] = hash.sum().to_le_bytes();
             [0x52, 0x54, a, b, c, d]
