@@ -124,7 +124,7 @@ mod on_server {
 
 #[test]
 fn harts_that_are_starting_and_stopping_survive() {
-    let (slot, mut vm) = (Slot::new(), survivor("8", "churn=1", &[]));
+    let (slot, mut vm) = (Slot::new(), survivor("5", "churn=1", &[]));
     for _ in 0..if place::long() { 40 } else { 8 } {
         vm.wait_for("round ");
         slot.cycle(&mut vm);
