@@ -170,7 +170,7 @@ mod on_plain {
         let good = fs::read(slot.path()).unwrap();
         let (front, state) = good.split_at(4096 + (16 << 20));
         let state: integration::Value = serde_json::from_slice(state).unwrap();
-        let vector_length = json!({"9236882835835846660": [16]});
+        let vector_length = json!({0x8030_0000_0900_0004_u64.to_string(): [16]});
         for (place, value, word) in [
             ("/vm/processor/isa", json!(["i", "v"]), "extensions v"),
             ("/vm/processor/timebase", json!(24_000_000), "24000000 Hz"),
@@ -264,7 +264,7 @@ mod on_plain {
                 eventually("the file is open", || {
                     on_host(&open).contains(&slot.beside(""))
                 });
-                if kill_client { &mut client } else { &mut *vm }.signal(libc::SIGKILL);
+                if kill_client { &mut client } else { &mut vm }.signal(libc::SIGKILL);
                 assert!(!client.wait().status.success());
                 assert_eq!(fs::read(slot.path()).unwrap(), b"earlier");
                 assert_eq!(fs::read_dir(slot.beside("")).unwrap().count(), 1);

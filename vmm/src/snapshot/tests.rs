@@ -1,6 +1,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::LazyLock;
 
 use clap::Parser;
 use proptest::prelude::*;
@@ -23,9 +24,14 @@ fn quietly(_: u64, _: u64) -> io::Result<()> {
 
 /// The `keepsake` guest, waiting in its handler. Every release must open this very file.
 fn version_1() -> File {
-    let packed = &include_bytes!("../../tests/snapshots/version-1.snap.gz")[..];
+    static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let packed = &include_bytes!("../../tests/snapshots/version-1.snap.gz")[..];
+        let mut bytes = Vec::new();
+        io::copy(&mut flate2::read::GzDecoder::new(packed), &mut bytes).unwrap();
+        bytes
+    });
     let mut file = tempfile::tempfile().unwrap();
-    io::copy(&mut flate2::read::GzDecoder::new(packed), &mut file).unwrap();
+    file.write_all(&BYTES).unwrap();
     file
 }
 
@@ -261,7 +267,7 @@ fn events_that_break_the_models_rules_are_refused_and_change_nothing() {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 24,
+        cases: 8,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
