@@ -7,7 +7,12 @@
 //! Every event takes one road, whatever raised it: it is marked pending, its hart is
 //! [kicked](sse::Host::kick), and that hart's own thread calls [`sse::Sse::deliver`] before it goes
 //! back to the guest.
-
+//!
+//! # Embedding it
+//!
+//! The `embed` example, in full:
+//!
+#![cfg_attr(feature = "model", doc = concat!("```\n", include_str!("../examples/embed.rs"), "```"))]
 #![no_std]
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
