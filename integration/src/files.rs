@@ -19,9 +19,15 @@ pub fn hartbreak() -> String {
     staged("bin/hartbreak")
 }
 
-/// The binary that users get. It is built only for tests in a module named `dist`.
+/// The binary that users get, with `.deb` or `.tar.gz` added for a package of it. They are built
+/// only for tests in a module named `dist`.
 pub fn dist() -> String {
     staged("dist/hartbreak")
+}
+
+/// The VMM's build script, a program for the machine on which `outside` tests run.
+pub fn build_script() -> String {
+    staged("tests/build-script")
 }
 
 /// The ELF file of the guest inside that binary.

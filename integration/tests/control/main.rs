@@ -4,7 +4,6 @@
 mod bad_input;
 mod cli;
 mod commands;
-mod dist;
 mod flat;
 mod framing;
 mod run;

@@ -15,6 +15,7 @@ pub fn run(host: &Host) -> Result<ExitCode> {
     let job = Job {
         script: format!("exec {} sh -c {script}\n", host.as_user()?),
         stage: &stage,
+        tests: &[],
         shares: &[],
         terminal: false,
         patience: None,

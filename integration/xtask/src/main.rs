@@ -30,11 +30,14 @@ enum Task {
     Host(shell::OnHost),
     /// Run a guest on bare OpenSBI, with no hypervisor
     Firmware(shell::OnFirmware),
-    /// Build the static binary, target/dist/hartbreak
+    /// Build the static binary, a .deb and a tarball, in target/dist
     Dist,
     /// Run cargo with the RISC-V targets set up
     #[command(disable_help_flag = true)]
     Cargo {
+        /// Link with the shared C library, as plain cargo does on RISC-V
+        #[arg(long)]
+        dynamic: bool,
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
@@ -48,7 +51,10 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Host(task) => task.run(),
         Task::Firmware(task) => task.run(),
         Task::Dist => dist::run(),
-        Task::Cargo { args } => Ok(process::exit_code(toolchain::cargo()?.args(args).status()?)),
+        Task::Cargo { dynamic, args } => {
+            let mut cargo = toolchain::cargo_linking(dynamic)?;
+            Ok(process::exit_code(cargo.args(args).status()?))
+        }
     }
 }
 

@@ -65,6 +65,7 @@ impl OnHost {
         let job = Job {
             script: format!("exec {user} {}\n", words?.join(" ")),
             stage: &stage,
+            tests: &[],
             shares: &self.share,
             patience: None,
             terminal,

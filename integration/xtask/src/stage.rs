@@ -50,11 +50,17 @@ pub fn build(args: &[&str]) -> Result<Vec<Artifact>> {
     Ok(cargo(args)?.iter().filter_map(artifact).collect())
 }
 
+fn is_vmms(message: &Value) -> bool {
+    message["manifest_path"].as_str().map(Path::new) == Some(&workspace().join("vmm/Cargo.toml"))
+}
+
 /// The product.
 pub struct Hartbreak {
     pub binary: PathBuf,
     /// The ELF file of the guest inside it.
     pub guest: PathBuf,
+    /// The program that built that guest.
+    pub build_script: PathBuf,
 }
 
 impl Hartbreak {
@@ -73,7 +79,11 @@ impl Hartbreak {
         let settings = messages.iter().filter_map(|m| m["env"].as_array());
         let guest = settings.flatten().find(|pair| pair[0] == "HARTBREAK_GUEST");
         let guest = guest.and_then(|pair| pair[1].as_str());
+        let ours = |m: &&Value| m["target"]["name"] == "build-script-main" && is_vmms(m);
+        let build_script = messages.iter().find(ours);
+        let build_script = build_script.and_then(|m| m["filenames"][0].as_str());
         Ok(Self {
+            build_script: build_script.context("cargo built no build script")?.into(),
             binary: binary.context("cargo built no hartbreak")?.path,
             guest: guest.context("cargo built no guest")?.into(),
         })
@@ -99,6 +109,7 @@ impl Stage {
         let hartbreak = Hartbreak::build(profile)?;
         stage.add("bin/hartbreak", &hartbreak.binary)?;
         stage.add("guests/built-in", &hartbreak.guest)?;
+        stage.add("tests/build-script", &hartbreak.build_script)?;
         Ok(stage)
     }
 

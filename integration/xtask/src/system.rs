@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -37,6 +38,16 @@ pub fn install(packages: &[&str]) -> Result<()> {
             apt_get().args(install).args(packages).run()
         })
         .with_context(|| format!("as root, run: apt-get install {list}"))
+}
+
+/// Unpacks one of conda-forge's packages, without its dependencies, in the new folder `prefix`.
+pub fn conda_forge(package: &str, prefix: &Path) -> Result<()> {
+    Command::new("micromamba")
+        .args(["create", "--quiet", "--yes", "--no-deps"])
+        .args(["--channel", "conda-forge", "--prefix"])
+        .arg(prefix)
+        .arg(package)
+        .run()
 }
 
 /// The Debian mirror that apt is configured with.

@@ -14,6 +14,13 @@ pub const LINUX: &str = "riscv64gc-unknown-linux-gnu";
 /// The target of the guests.
 pub const BARE: &str = "riscv64gc-unknown-none-elf";
 
+/// The Debian package whose C library is linked in.
+pub const LIBC_PACKAGE: &str = if cfg!(target_arch = "riscv64") {
+    "libc6-dev"
+} else {
+    "libc6-dev-riscv64-cross"
+};
+
 /// For each target, the crate under `library/` that pulls in all it needs, and its features.
 const LIBRARIES: [(&str, &str, &str); 2] = [
     (LINUX, "sysroot", "backtrace panic-unwind"),
@@ -24,16 +31,26 @@ const LIBRARIES: [(&str, &str, &str); 2] = [
 ///
 /// The settings are environment variables, so that they reach the cargo that a build script starts.
 pub fn cargo() -> Result<Command> {
+    cargo_linking(false)
+}
+
+/// The same, with a choice of how programs get the C library.
+pub fn cargo_linking(dynamic: bool) -> Result<Command> {
     let mut cargo = Command::new("cargo");
     // For the bridge's BPF programs.
     system::install(&["clang"])?;
     if !cfg!(target_arch = "riscv64") {
-        system::install(&["gcc-riscv64-linux-gnu", "libc6-dev-riscv64-cross"])?;
+        system::install(&["gcc-riscv64-linux-gnu", LIBC_PACKAGE])?;
         cargo.env(variable(LINUX, "LINKER"), "riscv64-linux-gnu-gcc");
     }
     let sysroot = private_sysroot()?.map(|dir| format!("--sysroot={}", dir.display()));
     let sysroot = sysroot.unwrap_or_default();
-    for (target, flags) in [(LINUX, "-Ctarget-feature=+crt-static"), (BARE, "")] {
+    let linking = if dynamic {
+        ""
+    } else {
+        "-Ctarget-feature=+crt-static"
+    };
+    for (target, flags) in [(LINUX, linking), (BARE, "")] {
         for tool in ["RUSTFLAGS", "RUSTDOCFLAGS"] {
             cargo.env(variable(target, tool), format!("{sysroot} {flags}"));
         }
@@ -124,12 +141,7 @@ fn library_source(scratch: &Path, rustlib: &Path, version: &str) -> Result<PathB
     );
     let number = version.split(' ').nth(1).context("rustc has no version")?;
     let prefix = scratch.join("source");
-    Command::new("micromamba")
-        .args(["create", "--quiet", "--yes", "--no-deps"])
-        .args(["--channel", "conda-forge", "--prefix"])
-        .arg(&prefix)
-        .arg(format!("rust-src={number}"))
-        .run()?;
+    system::conda_forge(&format!("rust-src={number}"), &prefix)?;
     Ok(prefix.join("lib/rustlib/src/rust/library"))
 }
 

@@ -50,6 +50,8 @@ pub struct Job<'a> {
     pub script: String,
     /// What it finds in `$HARTBREAK_FILES`.
     pub stage: &'a Stage,
+    /// Which of the stage's `tests` it runs. The others are not worth copying to an emulated host.
+    pub tests: &'a [&'a str],
     /// Folders to share besides the current one and the workspace.
     pub shares: &'a [PathBuf],
     /// Whether it gets our terminal in place of pipes.
@@ -247,7 +249,10 @@ impl Host {
             mount --bind {}/usr /usr
             mount --bind {}/lib/modules /usr/lib/modules
             share stage /run/stage ro,cache=loose
-            cp -R /run/stage /opt/hartbreak
+            mkdir -p /opt/hartbreak/tests
+            find /run/stage -mindepth 1 -maxdepth 1 ! -name tests ! -name dist \\
+                -exec cp -R {{}} /opt/hartbreak ';'
+            ln -s /run/stage/dist /opt/hartbreak
             export HARTBREAK_FILES=/opt/hartbreak TERM={}
             cd {}\n",
             quote(cache::root()?)?,
@@ -256,6 +261,9 @@ impl Host {
             quote(env::var_os("TERM").unwrap_or("linux".into()))?,
             quote(current)?,
         )?;
+        for test in job.tests {
+            writeln!(setup, "cp /run/stage/tests/{test} /opt/hartbreak/tests")?;
+        }
         if self.bridge {
             setup += "/opt/hartbreak/bin/hartbreak bridge install\n";
         }

@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::tally::Tally;
 use crate::host::parts;
-use crate::process::Run;
+use crate::process::{Run, installed};
 use crate::toolchain::{self, BARE, LINUX, workspace};
 use crate::{cache, system};
 
@@ -35,7 +35,8 @@ pub fn lint(tally: &Tally, selected: impl Fn(&str) -> bool) {
     check("rustfmt", &|| cargo("fmt --all --check"));
     check("clippy", &|| clippy("--all-targets"));
     check("clippy-riscv-linux", &|| {
-        let others = "--exclude=guest-kernel --exclude=test-guests --exclude=xtask";
+        let others =
+            "--exclude=guest-kernel --exclude=test-guests --exclude=xtask --exclude=manuals";
         clippy(&format!(
             "--workspace {others} --all-targets --target={LINUX}"
         ))
@@ -44,6 +45,20 @@ pub fn lint(tally: &Tally, selected: impl Fn(&str) -> bool) {
         let guests = "--package=guest-kernel --package=test-guests";
         clippy(&format!("{guests} --all-features --target={BARE}"))
     });
+    check("vsbi-docs", &|| {
+        let mut doc = cargo("doc --quiet --package=vsbi --no-deps")?;
+        doc.env("RUSTDOCFLAGS", "--deny warnings");
+        Ok(doc)
+    });
+    check("vsbi-package", &|| {
+        cargo("package --quiet --package=vsbi --allow-dirty")
+    });
+    if installed("cargo-deny") || installed("micromamba") {
+        check("cargo-deny", &cargo_deny);
+    } else if selected("lint::cargo-deny") {
+        let reason = "needs cargo-deny on the path, or micromamba to fetch it";
+        tally.not_run("lint::cargo-deny", reason);
+    }
     check("shellcheck", &|| {
         system::install(&["shellcheck"])?;
         let mut shellcheck = Command::new("shellcheck");
@@ -72,6 +87,19 @@ pub fn lint(tally: &Tally, selected: impl Fn(&str) -> bool) {
         mypy.env("MYPYPATH", parts::python_path()?);
         Ok(mypy)
     });
+}
+
+/// Debian has no cargo-deny, and it takes minutes to compile.
+fn cargo_deny() -> Result<Command> {
+    const PACKAGE: &str = "cargo-deny=0.19";
+    let mut deny = if installed("cargo-deny") {
+        Command::new("cargo-deny")
+    } else {
+        let fetch = |dir: &Path| system::conda_forge(PACKAGE, &dir.join("prefix"));
+        Command::new(cache::entry("cargo-deny", PACKAGE, fetch)?.join("prefix/bin/cargo-deny"))
+    };
+    deny.args(["--workspace", "check", "licenses", "bans", "sources"]);
+    Ok(deny)
 }
 
 /// The command that runs one of Python's linters on all our Python.

@@ -5,7 +5,9 @@ mod place;
 mod runner;
 mod tally;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Mutex;
@@ -18,9 +20,10 @@ pub use self::place::Kind;
 use self::place::Place;
 use self::runner::{Case, Runner};
 use self::tally::Tally;
+use crate::dist::Packages;
 use crate::host::{self, Host};
 use crate::stage::{self, Hartbreak, Stage};
-use crate::toolchain::{LINUX, workspace};
+use crate::toolchain::{self, LINUX, workspace};
 
 /// Enough that a boot costs little, and few enough that the hosts finish together.
 const CASES_PER_BOOT: usize = 16;
@@ -52,27 +55,62 @@ pub struct Suite {
 impl Suite {
     pub fn run(&self, kind: Kind) -> Result<ExitCode> {
         let tally = Tally::default();
-        if kind == Kind::Test {
+        if kind == Kind::Test && self.only_lints() {
             checks::lint(&tally, |name| self.selects(name));
-        }
-        if self.filter.is_empty() || !self.filter.iter().all(|f| f.starts_with("lint")) {
-            let stage = Stage::with_hartbreak(match kind {
-                Kind::Test => "release",
-                Kind::Bench => "dist",
-            })?;
-            stage.add_guests()?;
-            self.add_given_files(&stage)?;
-            let mut cases = self.build(&stage, kind)?;
-            if kind == Kind::Test && self.wants_unit_tests() {
-                cases.extend(unit_tests(&stage, &tally)?);
-            }
-            let wants_dist = |path: String| place::within(&path, "dist") && self.selects(&path);
-            if cases.iter().map(Case::path).any(wants_dist) {
-                stage.add("dist/hartbreak", &Hartbreak::build("dist")?.binary)?;
-            }
+        } else {
+            let (stage, cases) = self.prepare(&tally, kind)?;
             self.run_cases(&stage, &tally, cases, kind)?;
         }
         Ok(tally.finish())
+    }
+
+    /// All that comes before the hosts. A download, a link or the VMM's own crate leaves a core
+    /// idle, and cargo locks each profile's folder apart, so the profiles go side by side.
+    fn prepare(&self, tally: &Tally, kind: Kind) -> Result<(Stage, Vec<Case>)> {
+        let whole = kind == Kind::Test && self.filter.is_empty();
+        let unit = kind == Kind::Test && self.wants_unit_tests();
+        toolchain::cargo()?;
+        let (staged, done, _, _) = thread::scope(|scope| {
+            // These two only get ahead. What fails in them is tried again, and reported, later.
+            let host = scope.spawn(|| whole.then(|| Host::default().prepare()));
+            let dist = scope.spawn(|| whole.then(|| Hartbreak::build("dist")));
+            let checks = scope.spawn(|| {
+                if kind == Kind::Test {
+                    checks::lint(tally, |name| self.selects(name));
+                }
+                unit.then(|| checks::unit_tests(tally)).transpose()
+            });
+            let staged = self.stage(kind, unit);
+            (staged, checks.join(), host.join(), dist.join())
+        });
+        let (stage, mut cases) = staged?;
+        let done = done.unwrap_or_else(|panic| resume_unwind(panic))?;
+        let done = done.unwrap_or_default();
+        cases.retain(|case| case.group != "unit" || !done.contains(&case.function));
+        let wants_dist = |path: String| place::within(&path, "dist") && self.selects(&path);
+        if cases.iter().map(Case::path).any(wants_dist) {
+            add_packages(&stage)?;
+        }
+        Ok((stage, cases))
+    }
+
+    /// Builds what runs on RISC-V.
+    fn stage(&self, kind: Kind, unit: bool) -> Result<(Stage, Vec<Case>)> {
+        let stage = Stage::with_hartbreak(match kind {
+            Kind::Test => "release",
+            Kind::Bench => "dist",
+        })?;
+        stage.add_guests()?;
+        self.add_given_files(&stage)?;
+        let mut cases = self.build(&stage, kind)?;
+        if unit {
+            cases.extend(unit_tests(&stage)?);
+        }
+        Ok((stage, cases))
+    }
+
+    fn only_lints(&self) -> bool {
+        !self.filter.is_empty() && self.filter.iter().all(|filter| filter.starts_with("lint"))
     }
 
     fn selects(&self, path: &str) -> bool {
@@ -181,9 +219,12 @@ impl Suite {
         };
         let batches = plan.iter().flat_map(|((place, alone), cases)| {
             let size = if *alone { 1 } else { CASES_PER_BOOT };
-            cases.chunks(size).map(move |cases| (place, cases))
+            cases.chunks(size).map(move |cases| (alone, place, cases))
         });
-        let batches = Mutex::new(batches);
+        // Cases that have a boot to themselves tend to be long, and small batches fill the end.
+        let mut batches: Vec<_> = batches.collect();
+        batches.sort_by_key(|&(alone, _, cases)| Reverse((alone, cases.len())));
+        let batches = Mutex::new(batches.into_iter());
         let next = || batches.lock().ok()?.next();
         // Side by side, benchmarks would disturb each other, and so would tests that share a host.
         let side_by_side = if show_output || host::is_native() {
@@ -194,7 +235,7 @@ impl Suite {
         thread::scope(|scope| {
             for _ in 0..side_by_side {
                 scope.spawn(|| {
-                    while let Some((place, cases)) = next() {
+                    while let Some((_, place, cases)) = next() {
                         runner.run(place, cases);
                     }
                 });
@@ -204,20 +245,28 @@ impl Suite {
     }
 }
 
-/// Runs the unit tests that this machine can, and returns those of the VMM's that need RISC-V.
-fn unit_tests(stage: &Stage, tally: &Tally) -> Result<Vec<Case>> {
-    let done = checks::unit_tests(tally)?;
-    let build = [
+/// Adds what users get, under `dist`.
+fn add_packages(stage: &Stage) -> Result<()> {
+    let packages = Packages::around(&Hartbreak::build("dist")?.binary)?;
+    stage.add("dist/hartbreak", &packages.binary)?;
+    stage.add("dist/hartbreak.deb", &packages.deb)?;
+    stage.add("dist/hartbreak.tar.gz", &packages.tarball)
+}
+
+/// Builds the VMM's unit tests for RISC-V.
+fn unit_tests(stage: &Stage) -> Result<Vec<Case>> {
+    let built = stage::build(&[
         "test",
         "--no-run",
         "--release",
         "--package=hartbreak",
         "--lib",
-    ];
-    let built = stage::build(&[&build[..], &["--target", LINUX]].concat())?;
+        // Few of them need RISC-V, so optimising would take longer than it saves.
+        "--config=profile.release.package.hartbreak.opt-level=0",
+        "--target",
+        LINUX,
+    ])?;
     let built = built.first().context("cargo built no unit tests")?;
     stage.add("tests/unit", &built.path)?;
-    let mut cases = Case::list(stage, "unit")?;
-    cases.retain(|case| !done.contains(&case.function));
-    Ok(cases)
+    Case::list(stage, "unit")
 }

@@ -125,8 +125,11 @@ impl Runner<'_> {
                  --include-ignored --nocapture --quiet 2>&1; printf '\\n{END}%s\\n' $?"
             )?;
         }
+        let mut tests: Vec<_> = cases.iter().map(|case| case.group.as_str()).collect();
+        tests.dedup();
         let job = Job {
             script,
+            tests: &tests,
             stage: self.stage,
             shares: &[],
             terminal: false,
