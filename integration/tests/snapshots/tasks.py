@@ -14,7 +14,7 @@ program.set_core_dump(sys.argv[1])
 assert program.flags & drgn.ProgramFlags.IS_LINUX_KERNEL
 print(program["UTS_RELEASE"].string_().decode())
 
-first = load_vmlinux_kallsyms(program)("init_task", None, True)[0].address
+first = load_vmlinux_kallsyms(program)(program, "init_task", None, True)[0].address
 name_at = program.read(first, 8192).index(b"swapper/0\0")
 
 
