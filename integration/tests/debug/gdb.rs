@@ -174,7 +174,10 @@ mod on_server {
             "{outcome}"
         );
         vm.wait_for("local-software on 1");
-        assert_unharmed(&mut vm);
+        // The guest summed its code with a breakpoint in it, so the sum tells nothing here. A patch
+        // left in its loop would crash it.
+        vm.wait_for("round");
+        vm.wait_for("round");
     }
 
     /// The timer is always due by the time that a step begins.
