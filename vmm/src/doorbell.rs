@@ -4,7 +4,8 @@
 //! Only the ring that finds the bell silent has to interrupt the hart: any later one is answered
 //! by the same take.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+// Through `sync`, so that `tests/wake_up.rs` can put this file on a model checker's atomics.
+use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
 /// Why a hart is wanted.
 #[derive(Clone, Copy, Debug)]
@@ -36,16 +37,18 @@ impl Reasons {
 pub struct Doorbell(AtomicU32);
 
 impl Doorbell {
-    /// Calls `interrupt` unless an earlier ring has seen to that. An interrupt must make the hart's
-    /// current or next wait return, if it comes after the hart last began a [`Doorbell::take`].
+    /// Calls `interrupt` unless an earlier ring has seen to that. An interrupt must set the flag
+    /// that [`Doorbell::take`] clears, and end the hart's current wait.
     pub fn ring(&self, reason: Reason, interrupt: impl FnOnce()) {
         if self.0.fetch_or(reason as u32, Ordering::SeqCst) == 0 {
             interrupt();
         }
     }
 
-    /// The hart may wait only after this has come back empty.
-    pub fn take(&self) -> Reasons {
+    /// The hart may wait only after this has come back empty, and not while `interrupted` is set.
+    pub fn take(&self, interrupted: &AtomicU8) -> Reasons {
+        // In the other order, this would erase the interrupt of a ring that came between the two.
+        interrupted.store(0, Ordering::SeqCst);
         Reasons(self.0.swap(0, Ordering::SeqCst))
     }
 }

@@ -7,7 +7,7 @@
 
 // SAFETY: with `no_main`, nothing else defines this symbol.
 #[cfg_attr(not(test), unsafe(no_mangle))]
-#[cfg_attr(test, expect(dead_code))]
+#[cfg_attr(test, allow(dead_code))]
 extern "C" fn main() -> std::ffi::c_int {
     let mut standard = [0, 1, 2].map(|fd| libc::pollfd {
         fd,
@@ -28,6 +28,14 @@ extern "C" fn main() -> std::ffi::c_int {
         // Harts hardly allocate, and an arena for each would cost more than it saves.
         #[cfg(target_env = "gnu")]
         libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+    // Where panics unwind, a hart's would leave the other threads waiting for it.
+    if cfg!(panic = "unwind") {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            std::process::abort()
+        }));
     }
     std::process::exit(vmm::cli::main().into())
 }

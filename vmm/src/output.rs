@@ -60,6 +60,10 @@ impl Output {
 
     /// Queues bytes, even when the sink is full.
     pub fn write(&self, bytes: &[u8]) {
+        // The thread would sleep on, and no later write would know to wake it.
+        if bytes.is_empty() {
+            return;
+        }
         let mut state = lock(&self.0.state);
         state.unwritten = state.unwritten.saturating_add(bytes.len());
         if !mem::replace(&mut state.started, true) {
@@ -227,5 +231,20 @@ mod tests {
             message.starts_with(&format!("{} bytes", FULL + 4)),
             "{message}"
         );
+    }
+
+    #[test]
+    fn an_empty_write_does_not_hold_up_the_next() {
+        let (reader, output) = piped();
+        output.write(b"a");
+        (&reader).read_exact(&mut [0]).unwrap();
+        while !lock(&output.0.state).asleep {
+            thread::sleep(LINGER);
+        }
+        output.write(b"");
+        // Time for a thread that was woken in vain to go back to sleep.
+        thread::sleep(4 * LINGER);
+        output.write(b"b");
+        assert!(poll(reader.as_fd(), libc::POLLIN, 60_000));
     }
 }

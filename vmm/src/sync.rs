@@ -1,6 +1,7 @@
 //! Locking and waiting, without the poison: a panic on any thread ends the VMM anyway.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
+pub use std::sync::atomic;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 

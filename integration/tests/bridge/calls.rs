@@ -16,8 +16,8 @@ fn harass() {
     });
     let urgent = libc::sched_param { sched_priority: 50 };
     let thread = std::os::unix::thread::JoinHandleExt::into_pthread_t(thread);
-    // SAFETY: the thread never ends, and the parameters are live.
     assert_eq!(
+        // SAFETY: the thread never ends, and the parameters are live.
         unsafe { libc::pthread_setschedparam(thread, libc::SCHED_FIFO, &raw const urgent) },
         0
     );

@@ -1,10 +1,6 @@
 //! Reports of faults that a guest can cause as often as it likes.
 
 use std::fmt::Display;
-use std::io;
-use std::os::fd::AsFd;
-
-use crate::sync::poll;
 
 /// So many faults are logged one by one. After them, only each power of two is.
 const IN_FULL: u64 = 8;
@@ -31,9 +27,6 @@ impl FaultLog {
             }
             _ => return,
         };
-        // The device's lock is held, so a stalled reader must not be waited for.
-        if poll(io::stderr().as_fd(), libc::POLLOUT, 0) {
-            crate::log::warn(line);
-        }
+        crate::log::warn(line);
     }
 }

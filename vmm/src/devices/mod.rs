@@ -141,6 +141,16 @@ impl Devices {
         memory: GuestMemoryMmap,
         wiring: Wiring,
     ) -> Result<Self, Error> {
+        Self::with_taps(options, memory, wiring, net::open_tap)
+    }
+
+    /// The same where `open_tap` gives any non-blocking descriptor that keeps frames apart.
+    pub fn with_taps(
+        options: &DeviceOptions,
+        memory: GuestMemoryMmap,
+        wiring: Wiring,
+        open_tap: impl Fn(&str) -> Result<std::fs::File, TapError>,
+    ) -> Result<Self, Error> {
         if options.disk.len() + options.net.len() >= VIRTIO_SLOTS as usize {
             return Err(Error::TooMany);
         }
@@ -167,7 +177,8 @@ impl Devices {
             slot += 1;
         }
         for option in &options.net {
-            let net = Net::attach(option, &memory, line(slot));
+            let net =
+                open_tap(&option.tap).and_then(|tap| Net::attach(tap, option, &memory, line(slot)));
             let net = net.map_err(|source| Error::Tap {
                 name: option.tap.clone(),
                 source,

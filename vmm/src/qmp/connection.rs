@@ -6,15 +6,19 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use event_manager::EventSet;
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Serializer, Value};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
+use super::framing::is_blank;
+use super::message::Ascii;
 use super::{Error, Framer};
 
 /// A client that lets this many bytes of events pile up unread is disconnected.
 const MAX_UNSENT: usize = 4 << 20;
-/// How many descriptors a client may have named at once.
-const MAX_DESCRIPTORS: usize = 16;
+/// How many descriptors a client may have named at once. All clients together must leave enough of
+/// the usual 1,024 for a reboot.
+const MAX_DESCRIPTORS: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Connection {
@@ -123,12 +127,7 @@ impl Connection {
                 .flatten();
         }
         // The newline after a message must not cost a turn of the event loop.
-        while !self.input_ended
-            && self
-                .input
-                .pop_front_if(|byte| byte.is_ascii_whitespace())
-                .is_some()
-        {}
+        while !self.input_ended && self.input.pop_front_if(|byte| is_blank(*byte)).is_some() {}
         message
     }
 
@@ -137,7 +136,7 @@ impl Connection {
             return;
         }
         // Writing to a vector cannot fail.
-        let _ = serde_json::to_writer(&mut self.unsent, message);
+        let _ = message.serialize(&mut Serializer::with_formatter(&mut self.unsent, Ascii));
         self.unsent.extend(b"\r\n");
         self.flush();
     }
@@ -186,5 +185,31 @@ impl Connection {
             ))
         };
         self.descriptors.remove(name).ok_or_else(missing)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_form_feed_is_a_stray_byte_even_right_after_a_message() {
+        let mut connection = Connection::new(UnixStream::pair().unwrap().0);
+        connection.input.extend(b"{}\n\x0c");
+        assert!(connection.next_message().unwrap().is_ok());
+        assert!(connection.next_message().unwrap().is_err());
+    }
+
+    #[test]
+    fn a_client_that_never_reads_its_events_is_let_go_at_the_limit() {
+        let (ours, _theirs) = UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        let (mut connection, event) = (Connection::new(ours), "x".repeat(1 << 16).into());
+        let dropped = (0..1000).position(|_| {
+            connection.send(&event);
+            connection.drop_if_stuck()
+        });
+        assert!((63..128).contains(&dropped.unwrap()), "{dropped:?}");
+        assert!(connection.is_gone() && connection.unsent.capacity() == 0);
     }
 }

@@ -7,6 +7,11 @@ pub const MAX_BYTES: usize = 256 << 10;
 /// The deepest nesting of objects and arrays.
 pub const MAX_DEPTH: usize = 32;
 
+/// JSON's white space, which is less than ASCII's.
+pub(super) fn is_blank(byte: u8) -> bool {
+    matches!(byte, b' ' | b'\t' | b'\r' | b'\n')
+}
+
 /// Finds the ends of messages, looking at each byte once however the stream is split.
 #[derive(Debug, Default)]
 pub struct Framer {
@@ -23,7 +28,7 @@ impl Framer {
     /// Takes one byte. At the end of a message, returns it as standard JSON, not yet parsed.
     pub fn push(&mut self, byte: u8) -> Option<Result<Vec<u8>, Error>> {
         // The specification's way to resynchronise: a byte that JSON has no place for.
-        let blank = matches!(byte, b' ' | b'\t' | b'\r' | b'\n');
+        let blank = is_blank(byte);
         if byte == 0xff || byte < b' ' && (!blank || self.quote.is_some()) {
             let was_refused = std::mem::take(self).refused;
             let error = Error::new(format!("JSON parse error: stray byte {byte:#04x}"));

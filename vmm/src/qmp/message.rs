@@ -1,5 +1,6 @@
 //! The shapes of QMP's messages.
 
+use std::io;
 use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
@@ -89,6 +90,25 @@ pub fn version() -> Value {
     })
 }
 
+/// JSON in ASCII, which is all that the specification lets a server send.
+pub(super) struct Ascii;
+
+impl serde_json::ser::Formatter for Ascii {
+    fn write_string_fragment<W>(&mut self, writer: &mut W, text: &str) -> io::Result<()>
+    where
+        W: ?Sized + io::Write,
+    {
+        if text.is_ascii() {
+            return writer.write_all(text.as_bytes());
+        }
+        text.encode_utf16()
+            .try_for_each(|unit| match u8::try_from(unit) {
+                Ok(byte @ ..0x80) => writer.write_all(&[byte]),
+                _ => write!(writer, "\\u{unit:04x}"),
+            })
+    }
+}
+
 pub(super) fn greeting() -> Value {
     json!({"QMP": {"version": version(), "capabilities": []}})
 }
@@ -114,4 +134,17 @@ pub(super) fn event(name: &str, data: Option<Value>) -> Value {
         event["data"] = data;
     }
     event
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_that_is_sent_is_ascii() {
+        let (message, mut sent) = (json!({"é": "a\"😀"}), Vec::new());
+        let mut serializer = serde_json::Serializer::with_formatter(&mut sent, Ascii);
+        message.serialize(&mut serializer).unwrap();
+        assert_eq!(sent, br#"{"\u00e9":"a\"\ud83d\ude00"}"#);
+    }
 }

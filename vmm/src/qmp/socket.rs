@@ -1,10 +1,11 @@
 //! A listening socket that is its owner's alone, and the file that names it.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::janitor::Janitor;
 
@@ -36,7 +37,7 @@ impl Socket {
         // Between bind and listen a live socket looks dead, so those who start take turns. A folder
         // that we may not list cannot be locked, and is still a fair place for a socket.
         let folder = File::open(Path::new(".").join(path).with_file_name("."));
-        let _turn = folder.and_then(|folder| folder.lock().map(|()| folder));
+        let _turn = folder.inspect(take_turn);
         if let Ok(found) = fs::symlink_metadata(path) {
             if !found.file_type().is_socket() {
                 return Err(BindError::NotASocket(path.to_owned()));
@@ -58,5 +59,15 @@ impl Socket {
         listener.set_nonblocking(true).map_err(failed)?;
         let _janitor = Janitor::new(path).map_err(failed)?;
         Ok(Self { _janitor, listener })
+    }
+}
+
+/// Locks a folder, unless that takes seconds: any user can lock `/tmp` and never let go.
+fn take_turn(folder: &File) {
+    for _ in 0..2000 {
+        let Err(TryLockError::WouldBlock) = folder.try_lock() else {
+            return;
+        };
+        std::thread::sleep(Duration::from_millis(1));
     }
 }

@@ -10,6 +10,7 @@ mod options;
 mod tests;
 
 use std::fmt;
+use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 
@@ -105,7 +106,14 @@ impl Symbol {
         }
         let name = &name[..name.floor_char_boundary(MAX_NAME)];
         let name = match rustc_demangle::try_demangle(name) {
-            Ok(demangled) => format!("{demangled:#}"),
+            Ok(demangled) => {
+                // Back references let a short name stand for a megabyte. This fails at the cut.
+                let mut text = [0; MAX_NAME];
+                let mut room = &mut text[..];
+                let _ = write!(room, "{demangled:#}");
+                let length = MAX_NAME - room.len();
+                String::from_utf8_lossy(&text[..length]).into_owned()
+            }
             Err(_) => name.into(),
         };
         Some(Self {

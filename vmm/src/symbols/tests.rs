@@ -136,3 +136,23 @@ fn ra_counts_as_a_caller_only_where_a_function_has_no_frame() {
         "leaf trap_entry outer"
     );
 }
+
+#[test]
+fn a_name_that_doubles_itself_is_cut_short() {
+    // Each tuple holds the one before it twice, by its offset in base 62.
+    let (mut name, mut last) = (String::from("INvC1a1bThhE"), 8);
+    for _ in 0..24 {
+        let digit = |value: usize| {
+            let mut digits = ('0'..='9').chain('a'..='z').chain('A'..='Z');
+            digits.nth(value).unwrap()
+        };
+        let back = format!("B{}{}_", digit((last - 1) / 62), digit((last - 1) % 62));
+        last = name.len();
+        name += &format!("T{back}{back}E");
+    }
+    // In full, these would come to two gigabytes.
+    let symbols = parse(&format!("1000 T _R{name}E\n").repeat(2000)).unwrap();
+    let name = &symbols.at(0x1000).unwrap().name;
+    assert!(name.starts_with("a::b::<(u8, u8), ((u8, u8), (u8, u8)),"));
+    assert_eq!(name.len(), MAX_NAME);
+}

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use vsbi::sse::{Outcome, Ticket};
@@ -49,11 +50,15 @@ impl Report {
     }
 }
 
+/// The backlog at which harts wait. Many harts can end handlers faster than one thread hears of it.
+const FULL: usize = 1024;
+
 /// A queue whose descriptor signals when it stops being empty.
 #[derive(Debug)]
 pub struct Reports {
     queue: Mutex<VecDeque<Report>>,
     ready: EventFd,
+    full: AtomicBool,
     /// There is a control socket, on which somebody may be listening.
     watched: bool,
 }
@@ -63,6 +68,7 @@ impl Reports {
         Ok(Self {
             queue: Mutex::default(),
             ready: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
+            full: AtomicBool::new(false),
             watched,
         })
     }
@@ -71,6 +77,9 @@ impl Reports {
         let mut queue = lock(&self.queue);
         queue.push_back(report);
         let first = queue.len() == 1;
+        if queue.len() >= FULL {
+            self.full.store(true, Ordering::SeqCst);
+        }
         drop(queue);
         if first {
             // This fails only if the count would overflow, and then it is readable anyway.
@@ -83,6 +92,16 @@ impl Reports {
         if self.watched {
             self.send(report);
         }
+    }
+
+    /// Whether harts must keep out of the guest until they are unparked.
+    pub fn is_full(&self) -> bool {
+        self.full.load(Ordering::SeqCst)
+    }
+
+    /// Whether a full queue has room again. Call it after taking reports, and then unpark the harts.
+    pub fn reopen(&self) -> bool {
+        self.is_full() && self.waiting() < FULL && self.full.swap(false, Ordering::SeqCst)
     }
 
     /// How many reports are waiting.
@@ -102,5 +121,22 @@ impl Reports {
 impl AsRawFd for Reports {
     fn as_raw_fd(&self) -> RawFd {
         self.ready.as_raw_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backlog_holds_the_harts_until_it_is_taken() {
+        let reports = Reports::new(true).unwrap();
+        for _ in 0..FULL {
+            assert!(!reports.is_full() && !reports.reopen());
+            reports.send(Report::Written);
+        }
+        assert!(reports.is_full() && !reports.reopen());
+        assert_eq!(std::iter::from_fn(|| reports.next()).count(), FULL);
+        assert!(reports.reopen() && !reports.is_full());
     }
 }

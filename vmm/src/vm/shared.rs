@@ -89,6 +89,11 @@ impl Shared {
         self.devices.console().is_full() || self.trace().is_some_and(|trace| trace.output.is_full())
     }
 
+    /// Whether harts must wait for a reader or for the main thread, so that no queue grows on.
+    pub fn is_backed_up(&self) -> bool {
+        self.output_is_full() || self.reports().is_full()
+    }
+
     /// Times every occurrence while there is a [`Watch`].
     pub fn stopwatch(&self) -> Stopwatch {
         self.sse.host().stopwatches.start()

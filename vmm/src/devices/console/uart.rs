@@ -39,6 +39,8 @@ pub struct Uart {
     polls: u8,
     /// Whether the guest has ever raised RTS, so that lowering it means "wait".
     uses_rts: bool,
+    /// Whether the receiver's first byte is input. Any other is the guest's own, looped back.
+    holds_input: bool,
     paused: bool,
     pub input: Input,
 }
@@ -74,6 +76,7 @@ impl Uart {
             line,
             polls: 0,
             uses_rts: false,
+            holds_input: false,
             paused: false,
             input,
         }
@@ -108,6 +111,7 @@ impl Uart {
             return;
         }
         let mut state = self.serial.state();
+        self.holds_input &= !state.in_buffer.is_empty();
         let wanted = state.interrupt_enable & IER_RECEIVED != 0 || self.polls >= POLLING;
         let held = self.uses_rts && state.modem_control & MCR_RTS == 0;
         let busy = state.line_status & LSR_READY != 0 || state.modem_control & MCR_LOOP != 0;
@@ -118,7 +122,7 @@ impl Uart {
         {
             // The receiver is empty, so this cannot fail.
             let _ = self.serial.enqueue_raw_bytes(&[byte]);
-            state = self.serial.state();
+            (state, self.holds_input) = (self.serial.state(), true);
         }
         // The two causes have each other's places in the two registers.
         let (causes, enabled) = (state.interrupt_identification, state.interrupt_enable);
@@ -140,7 +144,9 @@ impl Uart {
     }
 
     pub fn reset(&mut self) {
-        for byte in self.serial.state().in_buffer.into_iter().rev() {
+        if std::mem::take(&mut self.holds_input)
+            && let Some(&byte) = self.serial.state().in_buffer.first()
+        {
             self.input.backlog.push_front(byte);
         }
         self.serial = Serial::new(NoTrigger, self.serial.writer().clone());
@@ -159,7 +165,7 @@ impl Uart {
         let output = self.serial.writer().clone();
         self.serial = Serial::from_state(&state.registers, NoTrigger, NoEvents, output)
             .map_err(|_| Mismatch("the size of the 16550's FIFO"))?;
-        self.uses_rts = state.uses_rts;
+        (self.uses_rts, self.holds_input) = (state.uses_rts, !state.registers.in_buffer.is_empty());
         self.update();
         Ok(())
     }

@@ -120,6 +120,10 @@ fn bad_requests_fail_and_leave_the_image_alone() {
         );
     }
     assert_eq!(request(&board, 99, 0, 0), 2);
+    for (sector, status, written) in [(0, 0, 513), (8, 1, 0)] {
+        assert_eq!(request(&board, READ, sector, 512), status);
+        assert_eq!(board.drain(0), written);
+    }
     drop(board);
     let board = attach(&file, ",RO").unwrap();
     assert_ne!(board.read(VIRTIO_BASE + 0x10) & 1 << 5, 0);

@@ -67,3 +67,12 @@ fn the_escape_key_quits_or_passes_through() {
         (&b"x\x01x\x01b"[..], 1)
     );
 }
+
+#[test]
+fn what_a_guest_loops_back_does_not_pile_up_as_input_over_resets() {
+    let board = typed(b"", None);
+    board.write(MCR, 0x10);
+    (0..64).for_each(|byte| board.write(UART_BASE, byte));
+    board.devices.reset();
+    assert_eq!(board.devices.console_read(&mut [0; 64]), 0);
+}

@@ -27,6 +27,7 @@ use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use serde_json::Value;
 
 use super::Error;
+use super::hart::Link;
 use super::kvm::Vcpu;
 use super::machine::Machine;
 use super::state::Origin;
@@ -87,6 +88,7 @@ pub fn run(
         }
         super::sandbox::enter()?;
     }
+    let _queueing = crate::log::Queueing::start(PATIENCE);
     machine.shared.devices.start();
     machine.start(vcpus)?;
     if let Some(origin) = origin {
@@ -139,7 +141,8 @@ impl Control<'_> {
             .server
             .as_ref()
             .is_some_and(|server| server.borrow().has_work());
-        if commands || self.machine.shared.reports().waiting() > 0 {
+        let reports = self.machine.shared.reports();
+        if commands || reports.waiting() > 0 || reports.is_full() {
             return 0;
         }
         self.time_to_next_job().map_or(-1, |left| {
@@ -181,6 +184,9 @@ impl Control<'_> {
                     self.heed(report);
                 }
             }
+        }
+        if self.machine.shared.reports().reopen() {
+            self.machine.shared.links().iter().for_each(Link::unpark);
         }
     }
 

@@ -50,7 +50,7 @@ impl Link {
         });
     }
 
-    /// Wakes a hart that is parked because its output was full.
+    /// Wakes a hart that is parked because a queue was full.
     pub fn unpark(&self) {
         self.thread.wait().0.unpark();
     }

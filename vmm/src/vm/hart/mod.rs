@@ -24,7 +24,6 @@ mod timer;
 
 use std::mem::take;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use vsbi::abi::sse::EventId;
 use vsbi::platform::{Reg, Registers as _};
@@ -107,14 +106,8 @@ impl Hart {
 
     fn turn(&mut self) -> Result<(), kvm::Error> {
         // A signal that comes from here on makes KVM_RUN return at once.
-        self.registers
-            .vcpu()
-            .immediate_exit()
-            .store(0, Ordering::SeqCst);
-        if self.sampler.is_some() && signals::take(Signal::Tick) {
-            self.sample()?;
-        }
-        let reasons = self.shared.link(self.index).doorbell.take();
+        let interrupted = self.registers.vcpu().immediate_exit();
+        let reasons = self.shared.link(self.index).doorbell.take(interrupted);
         let (alarm, overflow) = (
             signals::take(Signal::Alarm),
             signals::take(Signal::KvmOverflow),
@@ -125,7 +118,10 @@ impl Hart {
         if alarm || overflow || !reasons.is_empty() {
             return self.attend(reasons, alarm);
         }
-        if self.state != State::Running || self.debug.held || self.shared.output_is_full() {
+        if self.sampler.is_some() && signals::take(Signal::Tick) {
+            self.sample()?;
+        }
+        if self.state != State::Running || self.debug.held || self.shared.is_backed_up() {
             std::thread::park();
             return Ok(());
         }

@@ -251,9 +251,12 @@ impl Device for Block {
                 Some(Err(error)) => request.fail(&error, log),
                 None => {}
             }
-            ring.writable.skip(ring.writable.len() - 1);
+            // The length may count only bytes that were written, from the first on (2.7.8.2).
+            let gap = ring.writable.len() - 1;
+            let written = request.reply_len - if gap == 0 { 0 } else { gap + 1 };
+            ring.writable.skip(gap);
             ring.writable.write(&request.status.to_le_bytes()[..1]);
-            ring.complete(request.reply_len)?;
+            ring.complete(written)?;
             turn = turn.saturating_sub(OVERHEAD);
         }
     }

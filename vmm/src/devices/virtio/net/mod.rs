@@ -21,7 +21,7 @@ use virtio_queue::QueueT;
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
-pub use self::tap::{NetOption, TapError};
+pub use self::tap::{NetOption, TapError, open as open_tap};
 pub use self::thread::spawn;
 use super::ring::Ring;
 use super::{Device, Fault, Mmio, Model, mask};
@@ -65,16 +65,12 @@ pub struct Net {
 
 impl Net {
     pub fn attach(
+        tap: File,
         option: &NetOption,
         memory: &GuestMemoryMmap,
         line: Line,
     ) -> Result<Arc<Mutex<Mmio<Self>>>, TapError> {
-        Ok(Arc::new(Mutex::new(Self::on(
-            tap::open(&option.tap)?,
-            option,
-            memory,
-            line,
-        )?)))
+        Ok(Arc::new(Mutex::new(Self::on(tap, option, memory, line)?)))
     }
 
     /// Builds the device on any non-blocking descriptor that keeps frames apart.
