@@ -33,10 +33,12 @@ pub fn lint(tally: &Tally, selected: impl Fn(&str) -> bool) {
     };
     let clippy = |args: &str| cargo(&format!("clippy --quiet {args} -- --deny warnings"));
     check("rustfmt", &|| cargo("fmt --all --check"));
-    check("clippy", &|| clippy("--all-targets"));
+    check("clippy", &|| {
+        clippy("--all-targets --features=fuzz/targets")
+    });
     check("clippy-riscv-linux", &|| {
-        let others =
-            "--exclude=guest-kernel --exclude=test-guests --exclude=xtask --exclude=manuals";
+        let others = "--exclude=guest-kernel --exclude=test-guests --exclude=xtask \
+                      --exclude=manuals --exclude=fuzz";
         clippy(&format!(
             "--workspace {others} --all-targets --target={LINUX}"
         ))
