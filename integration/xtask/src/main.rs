@@ -26,6 +26,8 @@ enum Task {
     Test(suite::Suite),
     /// Measure, beside the peers
     Bench(suite::Suite),
+    /// Put a million events through 8 harts, among pauses, snapshots, hotplug and resets
+    Soak,
     /// Open a shell, or run a command, on a RISC-V KVM host with hartbreak on its path
     Host(shell::OnHost),
     /// Run a guest on bare OpenSBI, with no hypervisor
@@ -48,6 +50,10 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Demo(host) => demo::run(&host),
         Task::Test(task) => task.run(suite::Kind::Test),
         Task::Bench(task) => task.run(suite::Kind::Bench),
+        Task::Soak => {
+            let test = "xtask test hardening::soak --on server --long --show-output";
+            run(Task::parse_from(test.split(' ')))
+        }
         Task::Host(task) => task.run(),
         Task::Firmware(task) => task.run(),
         Task::Dist => dist::run(),

@@ -1,0 +1,112 @@
+//! Input past a limit is refused, under caps on memory and time that it would otherwise break.
+
+mod on_server {
+    use std::fs::{self, File};
+    use std::os::unix::fs::FileExt;
+    use std::process::Command;
+
+    use integration::{Outcome, Process, Qmp, Vm, eventually, files, json, temp_dir};
+
+    use crate::{cap, unruly};
+
+    fn capped_vm() -> (Vm, Qmp) {
+        let mut vm = Vm::start(&["--kernel", &files::guest("tiny"), "--paused"]);
+        let qmp = vm.qmp();
+        cap(&vm, 2 << 20);
+        (vm, qmp)
+    }
+
+    fn run_capped(mebibytes: u64, args: &[&str]) -> Outcome {
+        let mut prlimit = Command::new("prlimit");
+        prlimit.args([&format!("--as={}", mebibytes << 20), "--cpu=120"]);
+        Process::run(prlimit.args([&files::hartbreak(), "run"]).args(args))
+    }
+
+    #[test]
+    fn a_message_is_refused_as_it_passes_a_limit_and_its_rest_is_not_kept() {
+        let (_vm, mut qmp) = capped_vm();
+        let long = format!("{{\"id\":\"{}", "x".repeat(256 << 10));
+        for (start, filler, limit) in [(long, "x", "256 KiB"), ("[".repeat(33), "[", "32 deep")] {
+            qmp.send(start);
+            let refusal = qmp.result().unwrap_err().desc;
+            assert!(refusal.contains(limit), "{refusal}");
+            qmp.send(filler.repeat(3 << 20));
+            qmp.send([0xff]);
+            qmp.call("query-status", json!({}));
+        }
+    }
+
+    #[test]
+    fn clients_and_their_descriptors_are_limited_and_leave_room_for_a_reboot() {
+        let (mut vm, mut first) = capped_vm();
+        let (pid, file) = (
+            format!("--pid={}", vm.id()),
+            File::open("/dev/null").unwrap(),
+        );
+        Process::run(Command::new("prlimit").args([&pid, "--nofile=1024"])).success();
+        let hoard = |_| {
+            let mut qmp = vm.qmp();
+            let mut pass =
+                |name: u8| qmp.call_with_fd("getfd", json!({"fdname": name.to_string()}), &file);
+            assert!((0..8).all(|name| pass(name).is_ok()));
+            assert!(pass(8).unwrap_err().desc.contains("8 descriptors"));
+            qmp
+        };
+        let mut others = Vec::from_iter((1..64).map(hoard));
+
+        let mut extra = Qmp::greeted(vm.connect());
+        let refusal = extra.greeting["error"]["desc"].to_string();
+        assert!(refusal.contains("64 clients") && extra.receive().is_none());
+        first.call("system_reset", json!({}));
+        others.pop();
+        eventually("the place is free", || {
+            Qmp::greeted(vm.connect()).greeting["QMP"].is_object()
+        });
+    }
+
+    #[test]
+    fn a_kernel_that_unpacks_to_32_gib_is_refused() {
+        // RFC 8878: a frame with a window of 128 KiB, and blocks that each repeat a byte that often.
+        let blocks = [0x02, 0x00, 0x10, 0x13].repeat(1 << 18);
+        let dir = temp_dir();
+        let path = dir.path().join("bomb").display().to_string();
+        fs::write(&path, [&b"\x28\xb5\x2f\xfd\0\x38"[..], &blocks].concat()).unwrap();
+        let args = ["--memory", "16M", "--kernel", &path];
+        run_capped(1100, &args).failure(&[&path, "more than 512 MiB"]);
+        run_capped(64, &args).failure(&[&path, "out of memory"]);
+    }
+
+    #[test]
+    fn a_snapshot_is_not_believed_about_its_size_or_followed_into_deep_nesting() {
+        let dir = temp_dir();
+        let path = dir.path().join("snapshot").display().to_string();
+        let nested = format!("{{\"vm\":{{\"other\":{}", "[".repeat(1 << 20));
+        for (memory, length, cause) in [
+            (4096, 1 << 40, "longer than any"),
+            (u64::MAX, nested.len() as u64, "instead of"),
+            (4096, nested.len() as u64, "malformed"),
+        ] {
+            let checksum = twox_hash::XxHash64::oneshot(0, nested.as_bytes());
+            let fields = [1, memory, length, checksum].map(u64::to_le_bytes);
+            fs::write(
+                &path,
+                [b"HARTBREAKSNAP\r\n\0", fields.as_flattened()].concat(),
+            )
+            .unwrap();
+            let file = File::options().write(true).open(&path).unwrap();
+            file.write_all_at(nested.as_bytes(), 8192).unwrap();
+            file.set_len(8192 + length).unwrap();
+            run_capped(64, &["--restore", &path]).failure(&[&path, cause]);
+        }
+    }
+
+    #[test]
+    fn thousands_of_faults_make_a_page_of_log() {
+        let mut vm = unruly("litter", 1);
+        vm.qmp().call("quit", json!({}));
+        let log = vm.wait().success().stderr;
+        let lines = |text| log.lines().filter(|line| line.contains(text)).count();
+        let counts = ["neither RAM", "no more are logged", "entropy device"].map(lines);
+        assert_eq!((counts, log.lines().count()), ([32, 1, 15], 48), "{log}");
+    }
+}
