@@ -88,8 +88,12 @@ impl Suite {
         let done = done.unwrap_or_default();
         cases.retain(|case| case.group != "unit" || !done.contains(&case.function));
         let wants_dist = |path: String| place::within(&path, "dist") && self.selects(&path);
-        if cases.iter().map(Case::path).any(wants_dist) {
-            add_packages(&stage)?;
+        if cases.iter().map(Case::path).any(wants_dist)
+            && let Err(error) = add_packages(&stage)
+        {
+            // The other tests need none of it, and have been waited for.
+            tally.fail("dist: the packages", &format!("{error:#}"));
+            cases.retain(|case| !place::within(&case.path(), "dist"));
         }
         Ok((stage, cases))
     }
