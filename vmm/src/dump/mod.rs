@@ -80,7 +80,7 @@ pub fn write(file: &File, harts: &[Registers], ram: &Pages, progress: Progress) 
     let mut head = file_header(count);
     let notes_size = notes.len() as u64;
     head.extend(words(&[
-        elf::PT_NOTE.0.into(),
+        elf::PT_NOTE.into(),
         notes_at,
         0,
         0,
@@ -95,7 +95,7 @@ pub fn write(file: &File, harts: &[Registers], ram: &Pages, progress: Progress) 
     } in segments
     {
         // Readable, writable and executable.
-        let kind = u64::from(elf::PT_LOAD.0) | 0b111 << 32;
+        let kind = u64::from(elf::PT_LOAD) | 0b111 << 32;
         let offset = ram_at + (physical - RAM_BASE);
         head.extend(words(&[
             kind, offset, address, physical, bytes, bytes, PAGE_SIZE,
@@ -113,7 +113,7 @@ fn file_header(segments: u16) -> Vec<u8> {
     let halves = |halves: &[u16]| Vec::from_iter(halves.iter().flat_map(|half| half.to_le_bytes()));
     [
         identity.into(),
-        halves(&[elf::ET_CORE.0, elf::EM_RISCV.0, 1, 0]),
+        halves(&[elf::ET_CORE, elf::EM_RISCV, 1, 0]),
         // No entry point, the program headers next, and no sections.
         words(&[0, FILE_HEADER.into(), 0]),
         // The flags say compressed instructions and the double-float ABI.
@@ -128,7 +128,7 @@ fn hart_notes((pid, hart): (u32, &Registers)) -> Vec<u8> {
     let mut status = [0; PRSTATUS_SIZE];
     status[PRSTATUS_PID..][..4].copy_from_slice(&pid.to_le_bytes());
     status[PRSTATUS_REGISTERS..][..32 * 8].copy_from_slice(&words(&hart.general));
-    let float = (hart.float).map(|float| note("CORE", elf::NT_FPREGSET.0, &words(&float)));
+    let float = (hart.float).map(|float| note("CORE", elf::NT_FPREGSET, &words(&float)));
     let rest = [
         &[hart.stopped.into(), hart.mode],
         &hart.csrs[..],
@@ -136,7 +136,7 @@ fn hart_notes((pid, hart): (u32, &Registers)) -> Vec<u8> {
     ]
     .concat();
     [
-        note("CORE", elf::NT_PRSTATUS.0, &status),
+        note("CORE", elf::NT_PRSTATUS, &status),
         float.unwrap_or_default(),
         note("HARTBREAK", NT_HARTBREAK_HART, &words(&rest)),
     ]

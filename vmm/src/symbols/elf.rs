@@ -43,7 +43,7 @@ pub fn read(source: &Source) -> Result<Vec<Symbol>, Problem> {
         }
         // The end bounds the search for the name's own end.
         let end = names.len().min(symbol.st_name(Le) as usize + 4 * MAX_NAME);
-        let name = symbol.name(Le, StringTable::<&[u8]>::new(&names[..end]));
+        let name = symbol.name(Le, StringTable::new(&names[..], 0, end as u64));
         let name = String::from_utf8_lossy(name.unwrap_or(b"[bad name]"));
         let symbol = Symbol::new(&name, symbol.st_value(Le), symbol.st_size(Le));
         name_bytes += symbol.as_ref().map_or(0, |symbol| symbol.name.len());
