@@ -105,7 +105,7 @@ impl Symbol {
             return None;
         }
         let name = &name[..name.floor_char_boundary(MAX_NAME)];
-        let name = match rustc_demangle::try_demangle(name) {
+        let plain = match rustc_demangle::try_demangle(name) {
             Ok(demangled) => {
                 // Back references let a short name stand for a megabyte. This fails at the cut.
                 let mut text = [0; MAX_NAME];
@@ -114,8 +114,9 @@ impl Symbol {
                 let length = MAX_NAME - room.len();
                 String::from_utf8_lossy(&text[..length]).into_owned()
             }
-            Err(_) => name.into(),
+            Err(_) => String::new(),
         };
+        let name = if plain.is_empty() { name } else { &plain };
         Some(Self {
             name: log::printable(&name[..name.floor_char_boundary(MAX_NAME)]),
             start,

@@ -156,3 +156,9 @@ fn a_name_that_doubles_itself_is_cut_short() {
     assert!(name.starts_with("a::b::<(u8, u8), ((u8, u8), (u8, u8)),"));
     assert_eq!(name.len(), MAX_NAME);
 }
+
+#[test]
+fn a_name_that_demangles_to_nothing_stays_as_it_is() {
+    let symbols = parse("1000 T _ZNE").unwrap();
+    assert_eq!(symbols.place(0x1000).to_string(), "_ZNE+0x0");
+}
