@@ -16,31 +16,34 @@ use crate::preempt::IrqGuard;
 use crate::sched::{self, Task};
 use crate::time;
 
-/// One percent of a round, which is 140,600 instructions: no usual sampling period is a multiple.
+/// One percent of an average round, which is 140,600 instructions.
 const PERCENT: usize = 703;
 
 #[inline(never)]
-fn masked_60() {
-    spin(60 * PERCENT);
+fn masked_60(percent: usize) {
+    spin(60 * percent);
 }
 
 #[inline(never)]
-fn masked_30() {
-    spin(30 * PERCENT);
+fn masked_30(percent: usize) {
+    spin(30 * percent);
 }
 
 #[inline(never)]
-fn unmasked_10() {
-    spin(10 * PERCENT);
+fn unmasked_10(percent: usize) {
+    spin(10 * percent);
 }
 
+/// Rounds differ in length, or a sampler could fall in step with them. Striding by the golden
+/// ratio, their average holds even over a few.
 #[inline(never)]
-fn round() {
+fn round(number: usize) {
+    let percent = PERCENT / 2 + 1 + number * 435 % PERCENT;
     let irq = IrqGuard::new();
-    masked_60();
-    masked_30();
+    masked_60(percent);
+    masked_30(percent);
     drop(irq);
-    unmasked_10();
+    unmasked_10(percent);
 }
 
 #[derive(Default)]
@@ -51,8 +54,8 @@ struct Progress {
 
 #[inline(never)]
 fn repeat(progress: &Progress) {
-    while !progress.stop.load(Relaxed) {
-        round();
+    for number in (0..).take_while(|_| !progress.stop.load(Relaxed)) {
+        round(number);
         progress.rounds.fetch_add(1, Relaxed);
     }
 }

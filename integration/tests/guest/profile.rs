@@ -4,7 +4,8 @@ use integration::Outcome;
 
 use crate::{boot, number_before};
 
-const WORKLOAD: &str = "profile rate=999 ms=300";
+/// Enough samples that chance stays well inside the margins.
+const WORKLOAD: &str = "profile rate=1999 ms=1100";
 
 #[track_caller]
 fn assert_true_profile(outcome: &Outcome) {

@@ -16,7 +16,7 @@ mod counted {
                     "--rate",
                     "4999",
                     "--duration",
-                    "400ms",
+                    "800ms",
                     "-o",
                     "folded",
                 ],
