@@ -40,6 +40,13 @@ fn kvm_unit_tests() {
 }
 
 mod on_server {
+    /// Found by kexec in Linux with the SSE series.
+    #[test]
+    fn a_guest_that_turns_paging_off_traps_to_its_physical_vector() {
+        let guest = integration::files::guest("bridge");
+        integration::run(&["--kernel", &guest, "--cmdline", "work=kexec"]).success();
+    }
+
     mod on_both_kernels {
         mod bridged {
             #[test]

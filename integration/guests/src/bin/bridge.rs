@@ -4,6 +4,7 @@
 //! - `absent`: checks, until it is ended, that there is no SSE. For another VMM's guest.
 //! - `overflows`: takes overflows of KVM's own PMU as events.
 //! - `further`: registers the event `event=N`, and waits for it.
+//! - `kexec`: leaves its virtual addresses as Linux's kexec does.
 
 #![no_std]
 #![no_main]
@@ -37,6 +38,7 @@ fn main() {
         Some("absent") => absent(),
         Some("overflows") => overflows(),
         Some("further") => further(),
+        Some("kexec") => kexec(),
         other => panic!("no such work: {other:?}"),
     }
 }
@@ -111,6 +113,21 @@ fn overflows() {
         counter.stop(pmu::stop::RESET).unwrap();
     }
     println!("handled {}", handled().load(SeqCst));
+}
+
+/// With paging off, fetches from an address of the upper half, and expects a trap to `stvec`.
+fn kexec() {
+    const VIRTUAL: u64 = 0xff60_0000_1ecd_4050;
+    let (cause, pc): (u64, u64);
+    // SAFETY: the trap comes back to the label, with no register changed, and `stvec` is restored.
+    unsafe {
+        core::arch::asm!(
+            "la {vector}, 2f", "csrrw {vector}, stvec, {vector}", "jr {pc}",
+            ".balign 4", "2: csrw stvec, {vector}", "csrr {cause}, scause", "csrr {pc}, sepc",
+            vector = out(reg) _, cause = out(reg) cause, pc = inout(reg) VIRTUAL => pc,
+        );
+    }
+    assert_eq!((cause, pc), (1, VIRTUAL));
 }
 
 fn further() {

@@ -12,6 +12,7 @@
 mod bridged;
 mod counters;
 mod debug;
+mod fault;
 mod link;
 pub mod presence;
 mod registers;
@@ -173,7 +174,6 @@ impl Hart {
     }
 
     fn serve(&mut self, exit: Exit) -> Result<(), kvm::Error> {
-        let devices = &self.shared.devices;
         match exit {
             Exit::Interrupted => {}
             Exit::Bridged(call) if call.extension == presence::HSM => self.note_hsm_call(call)?,
@@ -187,7 +187,7 @@ impl Hart {
             ),
             Exit::Load { address, bytes } => {
                 let mut data = [0; 8];
-                if !devices.read(address, &mut data[..bytes]) {
+                if !self.shared.devices.read(address, &mut data[..bytes]) {
                     self.report_stray("read", address);
                 }
                 self.registers.vcpu_mut().answer_load(data);
@@ -197,7 +197,7 @@ impl Hart {
                 bytes,
                 data,
             } => {
-                if !devices.write(address, &data[..bytes]) {
+                if !self.shared.devices.write(address, &data[..bytes]) {
                     self.report_stray("write", address);
                 }
             }
@@ -205,6 +205,7 @@ impl Hart {
             Exit::PowerOff { failure } => self.halt(Report::PowerOff { failure }),
             Exit::Breakpoint => self.on_breakpoint()?,
             Exit::Reboot => self.halt(Report::Reboot),
+            Exit::OutsideRam if self.trap_out_of_paging()? => {}
             Exit::OutsideRam => {
                 self.crash("jumped to, or used an atomic or FP access on, an address outside RAM")
             }
