@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -15,6 +15,8 @@ use super::Error;
 
 /// The longest line taken from a server.
 const MAX_LINE: u64 = 64 << 20;
+/// How long to wait for a socket to appear, as after `hartbreak run ... &` in a script.
+const START_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a program may take to greet before we conclude that it does not speak QMP.
 const GREETING_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -44,8 +46,21 @@ pub struct Client {
 
 impl Client {
     pub fn connect(path: &Path) -> Result<Self, ClientError> {
-        let stream =
-            UnixStream::connect(path).map_err(|error| ClientError::Connect(path.into(), error))?;
+        let began = Instant::now();
+        let stream = loop {
+            let error = match UnixStream::connect(path) {
+                Ok(stream) => break stream,
+                Err(error) => error,
+            };
+            let absent = matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused
+            );
+            if !absent || began.elapsed() > START_PATIENCE {
+                return Err(ClientError::Connect(path.into(), error));
+            }
+            std::thread::sleep(START_PATIENCE / 50);
+        };
         stream.set_read_timeout(Some(GREETING_PATIENCE))?;
         let mut client = Self {
             stream: BufReader::new(stream),
