@@ -8,7 +8,7 @@ use std::process::Command;
 
 use integration::linux::{CMDLINE, Guest, Shell};
 use integration::report::{Table, unit};
-use integration::{Process, Qmp, Vm, eventually, files, json};
+use integration::{Process, Qmp, Vm, files, json};
 
 /// The nanoseconds that a process has run for.
 fn cpu_time(process: &Process) -> f64 {
@@ -46,45 +46,19 @@ fn dump(qmp: &mut Qmp, path: &str) {
     fs::remove_file(path).unwrap();
 }
 
-fn qemu(guest: &Guest, more: &[&str]) -> (Process, Qmp) {
+/// What QEMU takes to dump the guest. It cannot save one: QEMU 10 aborts when asked to migrate.
+fn peer(guest: &Guest) -> f64 {
     let machine = "-M virt,aia=aplic-imsic -accel kvm -cpu host -m 256M -nodefaults -display none";
-    let socket = guest.path(&format!("qmp{}", more.len()));
+    let (kernel, initrd, socket) = (files::linux(), guest.initrd(), guest.path("qmp"));
     let mut command = Command::new("qemu-system-riscv64");
     command.args(machine.split(' ')).args(["-serial", "stdio"]);
     command.args(["-qmp", &format!("unix:{socket},server,nowait")]);
-    let process = Process::spawn(command.args(more));
-    (process, Qmp::connect(socket))
-}
-
-/// What QEMU takes to dump the guest, to migrate it to a file, and to load that.
-fn peer(guest: &Guest) -> [f64; 3] {
-    let (kernel, initrd, path) = (files::linux(), guest.initrd(), guest.path("peer"));
-    let (mut vm, mut qmp) = qemu(
-        guest,
-        &["-kernel", &kernel, "-initrd", &initrd, "-append", CMDLINE],
-    );
+    command.args(["-kernel", &kernel, "-initrd", &initrd, "-append", CMDLINE]);
+    let mut vm = Process::spawn(&mut command);
+    let mut qmp = Qmp::connect(socket);
     vm.ready();
     qmp.call("stop", json!({}));
-    let dumped = cost(&vm, || dump(&mut qmp, &path));
-    let migrate = |qmp: &mut Qmp, command| {
-        let events = json!([{"capability": "events", "state": true}]);
-        qmp.call("migrate-set-capabilities", json!({"capabilities": events}));
-        qmp.call(
-            "migrate-set-parameters",
-            json!({"max-bandwidth": 1_u64 << 40}),
-        );
-        qmp.call(command, json!({"uri": format!("file:{path}")}));
-        eventually("QEMU has migrated", || {
-            let status = qmp.event("MIGRATION")["data"]["status"].clone();
-            assert_ne!(status, "failed");
-            status == "completed"
-        });
-    };
-    let saved = cost(&vm, || migrate(&mut qmp, "migrate"));
-    drop(vm);
-    let (vm, mut qmp) = qemu(guest, &["-S", "-incoming", "defer"]);
-    migrate(&mut qmp, "migrate-incoming");
-    [dumped, saved, cpu_time(&vm)]
+    cost(&vm, || dump(&mut qmp, &guest.path("peer")))
 }
 
 #[test]
@@ -113,17 +87,12 @@ fn linux() {
     let answered = cpu_time(&vm);
     drop(vm);
 
-    let [peer_dumped, peer_saved, peer_restored] = peer(&guest);
     let mut table = Table::new("Snapshots and dumps of Linux in 256 MiB");
     table.row("boot to a shell", boot, unit());
-    (table.row("restore, to the first instruction", restored, unit()))
-        .peer("QEMU", peer_restored)
-        .at_most(boot / 100.0);
+    (table.row("restore, to the first instruction", restored, unit())).at_most(boot / 100.0);
     table.row("restore, until the shell has answered", answered, unit());
     table.row("restore with --verify", verified, unit());
-    table
-        .row("snapshot", saved, unit())
-        .peer("QEMU", peer_saved);
-    table.row("dump", dumped, unit()).peer("QEMU", peer_dumped);
+    table.row("snapshot", saved, unit());
+    table.row("dump", dumped, unit()).peer("QEMU", peer(&guest));
     table.print();
 }

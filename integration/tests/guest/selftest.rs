@@ -66,6 +66,18 @@ mod on_server {
     }
 }
 
+mod bridged {
+    use super::*;
+
+    #[test]
+    fn passes_by_the_standard_id() {
+        assert_passed(
+            boot(2, "selftest injections=40 transport=standard"),
+            &[ATOMICS],
+        );
+    }
+}
+
 mod on_rich {
     use super::*;
 
