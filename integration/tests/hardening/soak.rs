@@ -189,6 +189,13 @@ fn every_event_is_accounted_for_and_nothing_grows() {
         soak.round(count, rounds % CYCLE == 0);
         let all = soak.audit();
         footprints.push(soak.footprint());
+        if rounds % 10 == 0 {
+            let (raised, now) = (all.sum(&["raised"]), footprints.last());
+            println!(
+                "{raised} of {goal} events in {:.0?}; KiB and descriptors: {now:?}",
+                began.elapsed()
+            );
+        }
         if all.sum(&["raised"]) >= goal && rounds >= 2 * CYCLE && soak.hart_stops > 0 {
             break all;
         }

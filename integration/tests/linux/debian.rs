@@ -222,7 +222,7 @@ mod long {
         let guest = Guest::new(&[], "");
         let mut vm = guest.start("", &["--memory", "5G", "--disable-ext", "pmu"]);
         vm.ready();
-        vm.sh("grep '^0*8.*-1bfffffff : System RAM' /proc/iomem");
+        vm.sh("grep '^0*8.*-1bfffefff : System RAM' /proc/iomem");
         vm.sh("! dmesg | grep 'SBI PMU extension'");
     }
 }

@@ -44,9 +44,10 @@ impl Instance {
         }
 
         let isa = extensions::isa(&vcpus[0])?;
-        let aia = (isa.contains(&"ssaia") && !hidden.contains(&"aia") && Aia::is_offered(&vm))
-            .then(|| Aia::new(&vm, harts))
-            .transpose()?;
+        let aia =
+            (isa.contains(&"ssaia") && !hidden.contains(&"aia") && Aia::is_offered(&vm, harts))
+                .then(|| Aia::new(&vm, harts))
+                .transpose()?;
         let marker = if aia.is_some() {
             Marker::UnusedCsr
         } else {

@@ -12,8 +12,9 @@ pub struct Aia {
 }
 
 impl Aia {
-    pub fn is_offered(vm: &VmFd) -> bool {
-        vm.check_extension(Cap::Irqchip)
+    /// KVM's bus holds 1,000 devices, and the APLIC and each hart's IMSIC are one each.
+    pub fn is_offered(vm: &VmFd, harts: usize) -> bool {
+        harts < 1000 && vm.check_extension(Cap::Irqchip)
     }
 
     /// Call it after the vCPUs are made and before one runs. The mode is left to KVM, which uses
