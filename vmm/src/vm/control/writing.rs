@@ -130,6 +130,12 @@ impl Control<'_> {
 
     /// The thread has ended, whether or not anybody still waits for it.
     pub(super) fn finish_writing(&mut self) {
+        // The writer's buffers leave holes all over the heap, which would stay resident.
+        // SAFETY: it takes no pointer, and touches only free memory.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::malloc_trim(0);
+        }
         if self.writing.take().is_some_and(|writing| writing.resume) {
             // A guest that has ended meanwhile stays as it is.
             drop(self.cont());
