@@ -172,10 +172,10 @@ mod on_rich {
         "stress storm without=zacas",
     ];
 
-    /// What may stay out of reach, all in the fallback of `this_cpu_cmpxchg128`: 13 instructions of
-    /// inlined calls that turn interrupts on or preempt, and the 7 that refuse a handler, which run
-    /// only if an overflow happens to land inside the fallback.
-    const COLD: usize = 20;
+    /// What may stay out of reach, all in the fallback of `this_cpu_cmpxchg128` and inlined from its
+    /// guard. Ten instructions turn interrupts on after a refusal, which never finds them on. Three
+    /// preempt for a wake-up that the interrupt itself has not acted on.
+    const COLD: usize = 13;
 
     /// Sweeps these addresses and lengths, and returns the instructions that were not reached.
     fn unreached(cmdline: &str, ranges: &[(u64, u64)], timeout: u64) -> Vec<(u64, u64)> {

@@ -11,6 +11,7 @@ use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use super::{Random, shared};
 use crate::hart::Hart;
+use crate::percpu::isa::{self, ZACAS};
 use crate::percpu::{Outlined, Pair, PerCpu, Refused, Word, per_cpu, this_cpu_cmpxchg128};
 use crate::preempt::IrqGuard;
 use crate::sched::{Placement, Switch, Task};
@@ -154,5 +155,10 @@ fn step_pair(model: &mut u128, random: &mut Random) {
     assert!(result == expected, "cmpxchg128 met another hart's pair");
     if result.is_ok() {
         *model = new;
+    }
+    // What a handler meets inside the fallback, which a storm hits too seldom for a sweep.
+    if new & 0b1110 == 0 && !isa::has(ZACAS) {
+        let nested = |_: &Pair| this_cpu_cmpxchg128(&PAIR, *model, 0);
+        assert!(PAIR.this_cpu().exclusively(nested) == Ok(Err(Refused::Busy)));
     }
 }
