@@ -5,8 +5,10 @@ use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 use core::time::Duration;
+
+use fastrand::Rng;
 
 use super::{Options, Result, require_sse, spin};
 use crate::console::println;
@@ -16,8 +18,11 @@ use crate::preempt::IrqGuard;
 use crate::sched::{self, Task};
 use crate::time;
 
-/// One percent of an average round, which is 140,600 instructions.
-const PERCENT: usize = 703;
+/// One percent of an average round, which is 140,000 instructions.
+const PERCENT: usize = 700;
+/// So many rounds in a row are alike. Several samples then fall in each streak, which halves the
+/// part that chance has in a profile.
+const STREAK: usize = 32;
 
 #[inline(never)]
 fn masked_60(percent: usize) {
@@ -34,29 +39,33 @@ fn unmasked_10(percent: usize) {
     spin(10 * percent);
 }
 
-/// Rounds differ in length, or a sampler could fall in step with them. Striding by the golden
-/// ratio, their average holds even over a few.
+/// A third of the streaks spend all their masked time in one function, and the others in the other.
 #[inline(never)]
-fn round(number: usize) {
-    let percent = PERCENT / 2 + 1 + number * 435 % PERCENT;
+fn round(streak: usize, percent: usize) {
     let irq = IrqGuard::new();
-    masked_60(percent);
-    masked_30(percent);
+    match streak % 3 {
+        0 => masked_30(percent * 3),
+        _ => masked_60(percent * 3 / 2),
+    }
     drop(irq);
     unmasked_10(percent);
 }
 
 #[derive(Default)]
 struct Progress {
-    rounds: AtomicU64,
+    /// The sum of every round's `percent`.
+    work: AtomicUsize,
     stop: AtomicBool,
 }
 
 #[inline(never)]
 fn repeat(progress: &Progress) {
+    let mut random = Rng::with_seed(1);
     for number in (0..).take_while(|_| !progress.stop.load(Relaxed)) {
-        round(number);
-        progress.rounds.fetch_add(1, Relaxed);
+        // With any regular pattern of lengths, samples fall in step at some rates.
+        let percent = random.usize(PERCENT / 2..=PERCENT * 3 / 2);
+        round(number / STREAK, percent);
+        progress.work.fetch_add(percent, Relaxed);
     }
 }
 
@@ -74,8 +83,9 @@ impl Load {
         Self(progress, tasks)
     }
 
-    pub fn rounds(&self) -> u64 {
-        self.0.rounds.load(Relaxed)
+    /// The work done so far, in average rounds.
+    pub fn rounds(&self) -> usize {
+        self.0.work.load(Relaxed) / PERCENT
     }
 }
 

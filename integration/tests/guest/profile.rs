@@ -4,8 +4,8 @@ use integration::Outcome;
 
 use crate::{boot, number_before};
 
-/// Enough samples that chance stays well inside the margins.
-const WORKLOAD: &str = "profile rate=1999 ms=1100";
+/// In 3,300 samples of this loop a share's standard deviation is under half a point.
+const WORKLOAD: &str = "profile rate=2999 ms=1100";
 
 #[track_caller]
 fn assert_true_profile(outcome: &Outcome) {

@@ -2,7 +2,8 @@ use integration::{eventually, json};
 
 use crate::{assert_in_order, begin, share, start};
 
-/// Time is instructions here, which is what the workload's shares are of.
+/// Time is instructions here, which is what the workload's shares are of. In 4,000 samples
+/// of it a share's standard deviation is under half a point.
 mod counted {
     use super::*;
 

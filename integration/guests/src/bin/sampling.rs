@@ -17,14 +17,16 @@ test_guests::main!(main);
 
 /// In cycles: 1 kHz at one a nanosecond.
 const PERIOD: u64 = 1_000_000;
-const ROUNDS_PER_PERIOD: u64 = 10;
+/// On average. Chance then decides only at a round's two edges: in 600 samples, the share inside
+/// has a standard deviation of half a point.
+const PERIODS_PER_ROUND: u64 = 10;
 
 static COUNTER: AtomicU64 = AtomicU64::new(0);
 static TAKEN: AtomicU64 = AtomicU64::new(0);
 static INSIDE: AtomicU64 = AtomicU64::new(0);
 
 fn main() {
-    let rounds = boot::number("samples", 600) * ROUNDS_PER_PERIOD;
+    let rounds = boot::number("samples", 600) / PERIODS_PER_ROUND;
     let due = time::measure(|| work(rounds)) / PERIOD;
 
     pmu::share_snapshot().unwrap();
@@ -43,7 +45,7 @@ fn main() {
 
 /// Rounds vary in length, or the samples could fall in step with them.
 fn work(rounds: u64) {
-    let tenth = PERIOD / ROUNDS_PER_PERIOD / 10;
+    let tenth = PERIOD * PERIODS_PER_ROUND / 10;
     let mut random = Rng::with_seed(1);
     for _ in 0..rounds {
         let tenth = random.u64(tenth / 2..=3 * tenth / 2);
