@@ -1,10 +1,10 @@
 //! SSE and PMU calls by several harts, with all that the host can do in between.
 
-use vsbi::abi::sse::{EventId, Function};
+use vsbi::abi::sse::{EventId, Function, STANDARD_EVENTS};
 use vsbi::abi::{Error, SbiResult};
 use vsbi::platform::{Call, Memory};
 use vsbi::pmu::{COUNTERS, Pmu, Selector, Source};
-use vsbi::sse::{EventReport, Origin, STANDARD_EVENTS, Sse};
+use vsbi::sse::{EventReport, Origin, Sse};
 
 use crate::Input;
 use crate::board::{HARTS, RAM};

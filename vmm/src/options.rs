@@ -4,8 +4,7 @@ use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use vsbi::abi::sse::EventId;
-use vsbi::sse::STANDARD_EVENTS;
+use vsbi::abi::sse::{EventId, STANDARD_EVENTS};
 
 use crate::devices::DeviceOptions;
 use crate::qmp::schema::EventName;

@@ -3,9 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::ops::DerefMut;
 
-use vsbi::abi::sse::{EventId, Function};
+use vsbi::abi::sse::{EventId, Function, STANDARD_EVENTS};
 use vsbi::platform::{Call, Memory, Reg, Registers};
-use vsbi::sse::{Host, Lock, Origin, Reply, STANDARD_EVENTS, Sse};
+use vsbi::sse::{Host, Lock, Origin, Reply, Sse};
 
 /// One thread needs no real lock. With a thread for each hart, wrap a mutex or a spinlock.
 struct Unshared<T>(RefCell<T>);

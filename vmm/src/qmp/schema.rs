@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use vsbi::abi::sse::EventId;
+use vsbi::abi::sse::{EventId, STANDARD_EVENTS};
 
 /// An event as users name it: `local-software`, `LOCAL_SOFTWARE`, `"0xffff0000"` or a JSON number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -26,9 +26,7 @@ impl FromStr for EventName {
             ))
         };
         named.or_else(numbered).map(Self).ok_or_else(|| {
-            let names = vsbi::sse::STANDARD_EVENTS
-                .map(|id| id.to_string())
-                .join(", ");
+            let names = STANDARD_EVENTS.map(|id| id.to_string()).join(", ");
             format!("unknown event {text:?}: give a 32-bit number or one of {names}")
         })
     }

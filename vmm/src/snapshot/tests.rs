@@ -8,7 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use vsbi::sse::{Host, Lock, STANDARD_EVENTS, Sse};
+use vsbi::abi::sse::STANDARD_EVENTS;
+use vsbi::sse::{Host, Lock, Sse};
 
 use super::pages::{PAGE, Pages, index};
 use super::*;

@@ -41,7 +41,7 @@ pub mod info {
 
 /// Flags of [`Function::ConfigMatching`].
 pub mod config {
-    /// Take the first counter of the set as it is configured.
+    /// Take the first counter of the set, even if it is in use.
     pub const SKIP_MATCH: u64 = 1 << 0;
     /// Zero the counter.
     pub const CLEAR_VALUE: u64 = 1 << 1;

@@ -153,6 +153,17 @@ impl EventId {
     }
 }
 
+/// The standard events that the model can serve: all but the double trap.
+pub const STANDARD_EVENTS: [EventId; 7] = [
+    EventId::LOCAL_HIGH_RAS,
+    EventId::GLOBAL_HIGH_RAS,
+    EventId::PMU_OVERFLOW,
+    EventId::LOCAL_LOW_RAS,
+    EventId::GLOBAL_LOW_RAS,
+    EventId::LOCAL_SOFTWARE,
+    EventId::GLOBAL_SOFTWARE,
+];
+
 impl fmt::Display for EventId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.name() {

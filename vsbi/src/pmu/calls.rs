@@ -105,6 +105,10 @@ impl Pmu {
         let index = index.ok_or(Error::NotSupported)?;
 
         let counter = &mut self.counters[index];
+        // A refusal must not restart it, which would lose its overflow.
+        if counter.running && !source.supports(selector) {
+            return Err(Error::NotSupported);
+        }
         let was_running = counter.stop(index, source);
         let opened = source.open(index, selector);
         if opened.is_ok() {
@@ -225,10 +229,14 @@ fn event_info(
     source: &mut impl Source,
     memory: &impl Memory,
 ) -> SbiResult {
-    if flags != 0 || !address[0].is_multiple_of(16) || entries > MAX_EVENT_INFO_ENTRIES {
+    if flags != 0 || !address[0].is_multiple_of(16) {
         return Err(Error::InvalidParam);
     }
-    let table = shared_memory(memory, address, 16 * entries)?;
+    let table = shared_memory(memory, address, entries.saturating_mul(16))?;
+    if entries > MAX_EVENT_INFO_ENTRIES {
+        // The error for a limit of the implementation's own ("Shared memory physical address range").
+        return Err(Error::Failed);
+    }
     for entry in (0..entries).map(|index| table + 16 * index) {
         let event = known(low_word(memory.read(entry)).into(), EVENT_MASK.into())?;
         let selector = Selector {

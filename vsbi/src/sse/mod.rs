@@ -26,17 +26,6 @@ use crate::abi::sse::EventId;
 use crate::abi::{Error, SbiResult};
 use event::{Event, Rank};
 
-/// The standard events that the model can serve: all but the double trap.
-pub const STANDARD_EVENTS: [EventId; 7] = [
-    EventId::LOCAL_HIGH_RAS,
-    EventId::GLOBAL_HIGH_RAS,
-    EventId::PMU_OVERFLOW,
-    EventId::LOCAL_LOW_RAS,
-    EventId::GLOBAL_LOW_RAS,
-    EventId::LOCAL_SOFTWARE,
-    EventId::GLOBAL_SOFTWARE,
-];
-
 /// Every event of a machine whose harts are numbered from 0.
 ///
 /// A method that takes a `hart` to act as panics if there is no such hart. Numbers that come from

@@ -3,7 +3,9 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use vsbi::abi::Error::{AlreadyStarted, AlreadyStopped, InvalidParam, NoShmem, NotSupported};
+use vsbi::abi::Error::{
+    AlreadyStarted, AlreadyStopped, Failed, InvalidAddress, InvalidParam, NoShmem, NotSupported,
+};
 use vsbi::abi::SbiResult;
 use vsbi::abi::pmu::{Function, config, start, stop};
 use vsbi::platform::{Call, Memory};
@@ -193,6 +195,48 @@ fn action() -> impl Strategy<Value = Action> {
     ]
 }
 
+fn call(
+    model: &mut Pmu,
+    clock: &mut Clock,
+    ram: &Ram,
+    function: Function,
+    [a0, a1, a2, a3]: [u64; 4],
+) -> SbiResult {
+    let (function, args) = (function as u64, [a0, a1, a2, a3, 0, 0]);
+    model.call(Call { function, args }, clock, ram)
+}
+
+#[test]
+fn a_refused_configuration_keeps_a_running_counters_overflow() {
+    let (mut model, mut clock, ram) = (Pmu::default(), Clock::default(), Ram::new(1));
+    let mut configure = |model: &mut Pmu, event| {
+        let args = [0, 1, config::SKIP_MATCH | config::AUTO_START, event];
+        call(model, &mut clock, &ram, Function::ConfigMatching, args)
+    };
+    assert_eq!(configure(&mut model, 1), Ok(0));
+    model.force_overflow(0).unwrap();
+    assert_eq!(configure(&mut model, 2), Err(NotSupported));
+    assert!(model.has_overflow());
+}
+
+#[test]
+fn a_long_table_of_events_is_no_invalid_parameter() {
+    let (mut model, mut clock, ram) = (Pmu::default(), Clock::default(), Ram::new(2 * 1025));
+    let results = [1024, 1025, 1026, 1 << 60].map(|entries| {
+        call(
+            &mut model,
+            &mut clock,
+            &ram,
+            Function::EventInfo,
+            [RAM_START, 0, entries, 0],
+        )
+    });
+    assert_eq!(
+        results,
+        [Ok(0), Err(Failed), Err(InvalidAddress), Err(InvalidAddress)]
+    );
+}
+
 proptest! {
     #![proptest_config(crate::config())]
 
@@ -200,9 +244,7 @@ proptest! {
     fn any_history_agrees_with_the_reference(history in vec(action(), 0..100)) {
         let (mut model, mut clock, ram) = (Pmu::default(), Clock::default(), Ram::new(PAGE_WORDS));
         let (mut reference, expected_ram) = (Reference::default(), ram.clone());
-        let call = |model: &mut Pmu, clock: &mut Clock, function, [a0, a1, a2, a3]: [u64; 4]| {
-            model.call(Call { function: function as u64, args: [a0, a1, a2, a3, 0, 0] }, clock, &ram)
-        };
+        let call = |model: &mut Pmu, clock: &mut Clock, function, args| call(model, clock, &ram, function, args);
         for action in history {
             match action {
                 Action::Call(function, args) => {

@@ -4,10 +4,10 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use vsbi::abi::sse::{EventId, Function};
+use vsbi::abi::sse::{EventId, Function, STANDARD_EVENTS};
 use vsbi::platform::sstatus::{SDT, SPELP};
 use vsbi::platform::{Call, Memory};
-use vsbi::sse::{Notice, Origin, Progress, Reply, STANDARD_EVENTS, Sse, Ticket};
+use vsbi::sse::{Notice, Origin, Progress, Reply, Sse, Ticket};
 
 use crate::machine::{Cpu, RAM_START, Ram, Recorder};
 use crate::sse_reference::{HARTS, Reference};

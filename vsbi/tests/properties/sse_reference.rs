@@ -3,8 +3,8 @@
 
 use vsbi::abi::Error::{self, *};
 use vsbi::abi::low_word;
+use vsbi::abi::sse::STANDARD_EVENTS;
 use vsbi::platform::{Call, Memory};
-use vsbi::sse::STANDARD_EVENTS;
 
 use crate::machine::{Cpu, Ram};
 
