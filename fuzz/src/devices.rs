@@ -59,7 +59,10 @@ pub(crate) fn drive(board: &Board, input: &[u8]) {
                 board.put(offset, input.bytes(length.into()));
             }
             // A full cable drops it, as a tap would.
-            FRAME => drop(board.cable.send(&vec![1; 8 * usize::from(input.byte())])),
+            FRAME => {
+                let (length, fill) = (8 * usize::from(input.byte()), input.byte());
+                drop(board.cable.send(&vec![fill; length]));
+            }
             SNAPSHOT => {
                 devices.pause();
                 let saved = devices.save();
@@ -95,7 +98,7 @@ impl Script {
 /// Starts the device in `slot`, and offers it `chain` twice: lengths, and whether it may write.
 fn request(slot: u8, queue: u32, features: u32, header: &[u64], chain: &[(u64, bool)]) -> Vec<u8> {
     let mut script = Script {
-        bytes: vec![FRAME, 20],
+        bytes: vec![FRAME, 20, 0],
         window: slot,
     };
     let address = |offset: u16| u32::try_from(RAM_BASE).unwrap() + u32::from(offset);

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use crate::output::Output;
 
-/// How many messages a guest's misbehaviour can cause in the life of the process.
-const GUEST_FAULTS: u64 = 32;
+/// So many faults are logged one by one. After them, only each power of two is.
+const IN_FULL: u64 = 8;
 
 static QUEUEING: AtomicBool = AtomicBool::new(false);
 /// Made by the first message that is queued.
@@ -60,16 +60,37 @@ pub fn warn(message: impl Display) {
     }
 }
 
-/// Says what a guest did wrong, unless it has used up its share of the log.
-pub fn guest_fault(message: impl Display) {
-    static SAID: AtomicU64 = AtomicU64::new(0);
-    match SAID.fetch_add(1, Ordering::Relaxed) {
-        ..GUEST_FAULTS => warn(message),
-        GUEST_FAULTS => warn(format_args!(
-            "that makes {GUEST_FAULTS} faults by the guest; no more are logged"
-        )),
-        _ => {}
+/// Faults that a guest can cause as often as it likes. It cannot make them more than some fifty
+/// lines. Each device has its own, so that a flood of one kind hides no other.
+pub struct FaultLog {
+    prefix: String,
+    count: AtomicU64,
+}
+
+impl FaultLog {
+    /// Each line starts with `prefix`.
+    pub const fn new(prefix: String) -> Self {
+        let count = AtomicU64::new(0);
+        Self { prefix, count }
     }
+
+    #[cold]
+    pub fn report(&self, fault: impl Display) {
+        let prefix = &self.prefix;
+        match self.count.fetch_add(1, Ordering::Relaxed) + 1 {
+            ..IN_FULL => warn(format_args!("{prefix}{fault}")),
+            count if count.is_power_of_two() => warn(format_args!(
+                "{prefix}{fault} (fault {count}; the next report is at twice that)"
+            )),
+            _ => {}
+        }
+    }
+}
+
+/// Says what a guest did wrong, where no device is concerned.
+pub fn guest_fault(fault: impl Display) {
+    static LOG: FaultLog = FaultLog::new(String::new());
+    LOG.report(fault);
 }
 
 /// `text` with nothing in it that a terminal would act on.

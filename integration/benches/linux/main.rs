@@ -60,31 +60,44 @@ mod as_root {
 
     use super::*;
     use crate::meter::Meter;
-    use crate::work::{STREAM, Session, WORKS};
+    use crate::work::{DISK_WORKS, NETWORK_WORKS, STREAM, Session, Work};
 
     #[test]
-    fn disk_and_network() {
+    fn disk() {
+        compare_all(&DISK_WORKS);
+    }
+
+    #[test]
+    fn network() {
+        compare_all(&NETWORK_WORKS);
+    }
+
+    fn compare_all(works: &[Work; 4]) {
         let (network, scratch) = (Network::enter(), Scratch::new(64));
         let guest = Session::guest(&network);
         let measure = |vmm: &Vmm| {
             let mut session = Session::start(*vmm, &guest, &network, &scratch);
-            WORKS.map(|work| {
+            works.each_ref().map(|work| {
                 Meter::all()
                     .iter()
-                    .map(|&meter| session.cost(&work, meter))
+                    .map(|&meter| session.cost(work, meter))
                     .collect::<Vec<_>>()
             })
         };
         let costs: Vec<_> = Vmm::all().iter().map(measure).collect();
         for (index, &meter) in Meter::all().iter().enumerate() {
             let mut table = Table::new(&format!("Linux I/O: {}", meter.name()));
-            for (at, work) in WORKS.iter().enumerate() {
+            for (at, work) in works.iter().enumerate() {
                 if meter == Meter::Time && work.name == STREAM {
                     continue;
                 }
                 let figures: Vec<_> = costs.iter().map(|costs| costs[at][index]).collect();
-                let (row, best) = compare(&mut table, work.name, report::unit(), &figures);
-                if work.small && meter != Meter::Time {
+                let unit = match meter {
+                    Meter::Switches => "switches",
+                    _ => report::unit(),
+                };
+                let (row, best) = compare(&mut table, work.name, unit, &figures);
+                if work.small && matches!(meter, Meter::Host | Meter::User) {
                     row.at_most(best / 2.0);
                 }
             }

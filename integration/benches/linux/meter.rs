@@ -16,13 +16,15 @@ pub enum Meter {
     Host,
     /// Instructions in the host's user mode.
     User,
+    /// How often the host changes threads.
+    Switches,
 }
 
 impl Meter {
     /// The emulator's counters are true only in counted mode.
     pub fn all() -> &'static [Self] {
         if place::counted() {
-            &[Self::Host, Self::User, Self::Time]
+            &[Self::Host, Self::User, Self::Switches, Self::Time]
         } else {
             &[Self::Time]
         }
@@ -33,6 +35,7 @@ impl Meter {
             Self::Time => "elapsed, guest included",
             Self::Host => "the VMM and its work in the host's kernel",
             Self::User => "the VMM's own code",
+            Self::Switches => "the host's thread switches",
         }
     }
 
@@ -42,10 +45,17 @@ impl Meter {
             work();
             return start.elapsed().as_secs_f64() * 1e9;
         }
+        let (type_, config) = match self {
+            Self::Switches => (
+                perf::PERF_TYPE_SOFTWARE,
+                perf::PERF_COUNT_SW_CONTEXT_SWITCHES,
+            ),
+            _ => (perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_INSTRUCTIONS),
+        };
         let mut attr = perf::perf_event_attr {
-            type_: perf::PERF_TYPE_HARDWARE,
+            type_,
             size: size_of::<perf::perf_event_attr>().try_into().unwrap(),
-            config: perf::PERF_COUNT_HW_INSTRUCTIONS.into(),
+            config: config.into(),
             ..Default::default()
         };
         attr.set_exclude_guest(1);

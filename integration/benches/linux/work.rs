@@ -22,7 +22,7 @@ pub struct Work {
 /// pktgen looks for the end of a run eight times a second, so its elapsed time means nothing.
 pub const STREAM: &str = "packet, in a stream from the guest";
 
-pub const WORKS: [Work; 8] = [
+pub const DISK_WORKS: [Work; 4] = [
     Work {
         name: "4 KiB read",
         small: true,
@@ -47,6 +47,9 @@ pub const WORKS: [Work; 8] = [
         count: 8,
         run: |guest, count| guest.dd("if=/dev/zero of=/dev/vda oflag=direct bs=1M", count),
     },
+];
+
+pub const NETWORK_WORKS: [Work; 4] = [
     Work {
         name: "packet, in a ping and its reply",
         small: true,

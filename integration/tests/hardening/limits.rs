@@ -106,7 +106,7 @@ mod on_server {
         vm.qmp().call("quit", json!({}));
         let log = vm.wait().success().stderr;
         let lines = |text| log.lines().filter(|line| line.contains(text)).count();
-        let counts = ["neither RAM", "no more are logged", "entropy device"].map(lines);
-        assert_eq!((counts, log.lines().count()), ([32, 1, 15], 48), "{log}");
+        let counts = ["neither RAM", "entropy device"].map(lines);
+        assert_eq!((counts, log.lines().count()), ([15, 15], 30), "{log}");
     }
 }

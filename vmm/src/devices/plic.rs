@@ -34,6 +34,9 @@ struct Inner {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct State {
     priorities: [u32; SOURCES],
+    /// Requests that the gateways have forwarded. Only a claim takes one back.
+    #[serde(default)]
+    pending: u32,
     /// Sources that were claimed and await completion.
     claimed: u32,
     harts: Vec<Context>,
@@ -57,6 +60,7 @@ impl State {
     fn new(harts: usize) -> Self {
         Self {
             priorities: [0; SOURCES],
+            pending: 0,
             claimed: 0,
             harts: vec![Context::default(); harts],
         }
@@ -88,9 +92,9 @@ impl State {
         }
     }
 
-    /// The most urgent of `pending` that `hart` has enabled, if its priority is above `floor`.
-    fn best(&self, pending: u32, hart: usize, mut floor: u32) -> Option<u32> {
-        let mut candidates = pending & self.harts[hart].enabled;
+    /// The most urgent pending source that `hart` has enabled, if its priority is above `floor`.
+    fn best(&self, hart: usize, mut floor: u32) -> Option<u32> {
+        let mut candidates = self.pending & self.harts[hart].enabled;
         let mut best = None;
         while candidates != 0 {
             let irq = candidates.trailing_zeros();
@@ -100,12 +104,6 @@ impl State {
             }
         }
         best
-    }
-}
-
-impl Inner {
-    fn pending(&self) -> u32 {
-        self.lines & !self.state.claimed
     }
 }
 
@@ -126,11 +124,11 @@ impl Plic {
     fn change<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
         let inner = &mut *lock(&self.inner);
         let result = change(inner);
-        let pending = inner.pending();
+        inner.state.pending |= inner.lines & !inner.state.claimed;
         for (hart, raised) in inner.raised.iter_mut().enumerate() {
             let level = inner
                 .state
-                .best(pending, hart, inner.state.harts[hart].threshold)
+                .best(hart, inner.state.harts[hart].threshold)
                 .is_some();
             if std::mem::replace(raised, level) != level {
                 self.interrupts.set_external(hart, level);
@@ -146,14 +144,17 @@ impl Plic {
     pub fn read(&self, offset: u64) -> u32 {
         self.change(|inner| match inner.state.decode(offset) {
             Some(Register::Priority(irq)) => inner.state.priorities[irq],
-            Some(Register::Pending) => inner.pending(),
+            Some(Register::Pending) => inner.state.pending,
             Some(Register::Enable(hart)) => inner.state.harts[hart].enabled,
             Some(Register::Threshold(hart)) => inner.state.harts[hart].threshold,
             // "The claim operation is not affected by the setting of the priority threshold."
             Some(Register::Claim(hart)) => {
-                let irq = inner.state.best(inner.pending(), hart, 0);
-                irq.inspect(|irq| inner.state.claimed |= 1 << irq)
-                    .unwrap_or(0)
+                let irq = inner.state.best(hart, 0).unwrap_or(0);
+                // There is no source 0.
+                let bit = 1 << irq & !1;
+                inner.state.pending &= !bit;
+                inner.state.claimed |= bit;
+                irq
             }
             None => 0,
         })

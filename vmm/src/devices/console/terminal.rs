@@ -1,12 +1,14 @@
 //! Raw mode for the user's terminal, undone however the process ends.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
-use libc::{STDIN_FILENO, c_int, termios};
+use libc::c_int;
+use rustix::process::getpgrp;
+use rustix::stdio::stdin;
+use rustix::termios::{OptionalActions::Now, Termios, tcgetattr, tcgetpgrp, tcsetattr};
 
-static SAVED: OnceLock<termios> = OnceLock::new();
+static SAVED: OnceLock<Termios> = OnceLock::new();
 
 /// Signals that end a process. A panic ends in SIGABRT or in `exit`.
 const FATAL: [c_int; 16] = [
@@ -30,35 +32,22 @@ const FATAL: [c_int; 16] = [
 
 /// Whether a shell has put us in the background, where touching the terminal would stop us.
 pub fn in_background() -> bool {
-    // SAFETY: neither call takes a pointer.
-    let (owner, ours) = unsafe { (libc::tcgetpgrp(STDIN_FILENO), libc::getpgrp()) };
-    owner > 0 && owner != ours
+    tcgetpgrp(stdin()).is_ok_and(|owner| owner != getpgrp())
 }
 
 /// Makes standard input raw until the process ends.
 pub fn make_raw() -> io::Result<()> {
-    let mut mode = MaybeUninit::<termios>::zeroed();
-    // SAFETY: the pointer is to room for one `termios`.
-    if unsafe { libc::tcgetattr(STDIN_FILENO, mode.as_mut_ptr()) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: `termios` is plain integers, zeroed and then filled in.
-    let mut mode = unsafe { mode.assume_init() };
-    if SAVED.set(mode).is_ok() {
+    let mut mode = tcgetattr(stdin())?;
+    if SAVED.set(mode.clone()).is_ok() {
         // SAFETY: `restore` is a plain function that does not unwind.
         unsafe { libc::atexit(restore) };
         FATAL.into_iter().for_each(restore_on);
     }
     // Output stays cooked: our own messages, and many bare-metal guests, end lines with LF.
-    let output = mode.c_oflag;
-    // SAFETY: the pointer is to a live `termios`.
-    unsafe { libc::cfmakeraw(&raw mut mode) };
-    mode.c_oflag = output;
-    // SAFETY: as above.
-    match unsafe { libc::tcsetattr(STDIN_FILENO, libc::TCSANOW, &raw const mode) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let output = mode.output_modes;
+    mode.make_raw();
+    mode.output_modes = output;
+    Ok(tcsetattr(stdin(), Now, &mode)?)
 }
 
 fn restore_on(signal: c_int) {
@@ -80,8 +69,8 @@ fn restore_on(signal: c_int) {
 /// Puts the terminal back as it was, if we changed it. It is async-signal-safe.
 pub extern "C" fn restore() {
     if let Some(mode) = SAVED.get().filter(|_| !in_background()) {
-        // SAFETY: the pointer is to a `termios` that lives for ever.
-        unsafe { libc::tcsetattr(STDIN_FILENO, libc::TCSANOW, mode) };
+        // It fails if the terminal has hung up, which leaves nothing to restore.
+        let _ = tcsetattr(stdin(), Now, mode);
     }
 }
 

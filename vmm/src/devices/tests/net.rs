@@ -1,13 +1,16 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::Board;
 use super::driver::*;
 use crate::devices::NetOption;
 use crate::devices::irq::Controller;
+use crate::devices::virtio::Slot;
 use crate::devices::virtio::net::Net;
 
+const CHECKSUMS: u64 = 1 << 1;
+const SEGMENTS_V4: u64 = 1 << 7;
 const MERGES: u64 = 1 << 15;
 
 /// A board whose first slot is a network device, and the far end of its cable.
@@ -16,13 +19,13 @@ fn connect(features: u64) -> (Board, UnixDatagram) {
     let (near, far) = UnixDatagram::pair().unwrap();
     near.set_nonblocking(true).unwrap();
     let line = Controller::Aplic(board.raised.clone()).line(1);
-    let net = Net::on(
+    let net = Net::attach(
         OwnedFd::from(near).into(),
         &"tap=t".parse().unwrap(),
         &board.memory,
         line,
     );
-    board.devices.virtio[0] = Arc::new(Mutex::new(net.unwrap()));
+    board.devices.virtio[0] = Arc::new(Slot::new(net.unwrap()));
     board.start(features, 2);
     (board, far)
 }
@@ -51,6 +54,7 @@ fn a_scattered_frame_is_sent_whole() {
 fn a_merged_frame_waits_for_enough_buffers_and_appears_at_once() {
     let (board, far) = connect(MERGES);
     let mut frame: Vec<u8> = (0..=250).cycle().take(2500).collect();
+    frame[1] = 0;
     far.send(&frame).unwrap();
     for head in 0..3 {
         assert_eq!(board.used_count(0), 0);
@@ -67,13 +71,32 @@ fn a_merged_frame_waits_for_enough_buffers_and_appears_at_once() {
 #[test]
 fn a_frame_that_cannot_fit_is_dropped_and_the_next_arrives() {
     let (board, far) = connect(0);
-    far.send(&[1; 1001]).unwrap();
-    far.send(&[2; 60]).unwrap();
+    far.send(&[0; 1001]).unwrap();
+    far.send(&[&[0, 0][..], &[2; 58]].concat()).unwrap();
     offer_room(&board, 0);
     assert_eq!(
         (board.drain(0), board.get(DATA + 9, 4)),
         (60, vec![2, 1, 0, 2])
     );
+}
+
+#[test]
+fn a_driver_sees_no_offload_that_it_did_not_ask_for() {
+    // A header's flags and kind of segments.
+    let (valid, unsummed, v4, v6, congested) = ([2, 0], [1, 0], [1, 1], [1, 4], [1, 0x81]);
+    for (features, expected) in [
+        (0, &[[0, 0]][..]),
+        (CHECKSUMS, &[valid, unsummed]),
+        (CHECKSUMS | SEGMENTS_V4, &[valid, unsummed, v4]),
+    ] {
+        let (board, far) = connect(features);
+        for (head, header) in (0..).zip([valid, unsummed, v4, v6, congested]) {
+            far.send(&[&header[..], &[0; 58]].concat()).unwrap();
+            offer_room(&board, head);
+        }
+        let seen = (0..board.used_count(0)).map(|at| board.get(DATA + 1000 * u64::from(at), 2));
+        assert_eq!(Vec::from_iter(seen), expected);
+    }
 }
 
 #[test]

@@ -54,3 +54,13 @@ fn the_threshold_and_a_reset_withdraw_the_interrupt() {
     assert_eq!(interrupted(&board), [0; 0]);
     assert_eq!(board.read(context(2) + 4), 0);
 }
+
+#[test]
+fn a_request_stays_until_it_is_claimed_though_its_line_falls() {
+    let board = busy();
+    board.devices.plic.as_ref().unwrap().set_line(5, false);
+    assert_eq!(board.read(PLIC_BASE + 0x1000), 1 << 3 | 1 << 5);
+    assert_eq!(board.read(context(1) + 4), 5);
+    board.write(context(1) + 4, 5);
+    assert_eq!(board.read(PLIC_BASE + 0x1000), 1 << 3);
+}

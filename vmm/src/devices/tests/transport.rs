@@ -58,6 +58,20 @@ fn features_that_were_not_offered_are_refused() {
 }
 
 #[test]
+fn a_queue_that_is_not_ready_is_left_alone() {
+    let board = Board::bare(false);
+    board.start(0, 0);
+    assert!(!board.needs_reset());
+
+    board.start(0, 1);
+    draw(&board);
+    board.write(VIRTIO_BASE + 0x44, 0);
+    board.put(table(0), &[7; 0x3000]);
+    board.notify(0);
+    assert!(board.get(table(0), 0x3000) == [7; 0x3000]);
+}
+
+#[test]
 fn a_broken_chain_stops_the_device_until_it_is_reset() {
     let broken: [&[Descriptor]; 8] = [
         &[(DATA, 8, WRITE | NEXT, 0)],

@@ -7,7 +7,7 @@ use super::ring::{self, Ring};
 use super::{Device, Fault, Mmio, Model};
 use crate::devices::fill_random;
 use crate::devices::irq::Line;
-use crate::devices::log::FaultLog;
+use crate::log::FaultLog;
 
 pub struct Entropy;
 
@@ -24,7 +24,7 @@ impl Entropy {
 }
 
 impl Device for Entropy {
-    fn serve(&mut self, queue: usize, rings: &mut [Ring], _: &mut FaultLog) -> Result<(), Fault> {
+    fn serve(&mut self, queue: usize, rings: &mut [Ring], _: &FaultLog) -> Result<(), Fault> {
         let ring = &mut rings[queue];
         // Nothing is shown to the driver until the end, so it cannot keep this loop fed.
         for _ in 0..=ring::SIZE {

@@ -14,8 +14,8 @@ use vm_memory::GuestMemoryMmap;
 use super::ring::{self, Ring};
 use super::{Device, Fault, Model, mask};
 use crate::devices::irq::Line;
-use crate::devices::log::FaultLog;
 use crate::devices::{Mismatch, halves};
+use crate::log::FaultLog;
 
 const FEATURES: u64 = mask(&[
     VIRTIO_F_VERSION_1,
@@ -23,8 +23,8 @@ const FEATURES: u64 = mask(&[
     VIRTIO_RING_F_INDIRECT_DESC,
 ]);
 
-/// A device in its slot.
-pub struct Mmio<D: ?Sized = dyn Device> {
+/// A device, with the registers and the queues through which a driver sees it.
+pub struct Mmio<D: ?Sized> {
     model: Model,
     registers: Registers,
     rings: Vec<Ring>,
@@ -79,7 +79,7 @@ impl<D: Device> Mmio<D> {
     ) -> Self {
         model.features |= FEATURES;
         let rings = (0..model.queues).map(|_| Ring::new(memory)).collect();
-        let log = FaultLog::new(name);
+        let log = FaultLog::new(name + ": ");
         Self {
             model,
             registers: Registers::default(),
@@ -197,7 +197,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         // Only a reset clears a bit.
         self.registers.status |= status & !NEEDS_RESET;
         if self.is_live() && !was_live {
-            self.device.activate(features, &mut self.log);
+            self.device.activate(features, &self.log);
             self.serve_all();
         }
     }
@@ -218,7 +218,7 @@ impl<D: Device + ?Sized> Mmio<D> {
     }
 
     fn try_serve(&mut self, queue: usize) -> Result<(), Fault> {
-        let served = self.device.serve(queue, &mut self.rings, &mut self.log);
+        let served = self.device.serve(queue, &mut self.rings, &self.log);
         let mut wanted = false;
         for ring in &mut self.rings {
             wanted |= ring.wants_interrupt()?;
@@ -297,7 +297,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         self.registers = state.registers.clone();
         if self.is_live() {
             self.device
-                .activate(self.registers.driver_features, &mut self.log);
+                .activate(self.registers.driver_features, &self.log);
         }
         Ok(())
     }

@@ -10,10 +10,12 @@ mod mmio;
 pub mod net;
 mod ram;
 mod ring;
+mod slot;
 
 pub use self::mmio::{Mmio, State};
 use self::ring::Ring;
-use super::log::FaultLog;
+pub use self::slot::Slot;
+use crate::log::FaultLog;
 
 /// What a driver can learn of a device. It never changes.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -41,14 +43,19 @@ pub enum Fault {
 /// The part of a device that is not transport. No method may block.
 pub trait Device: Send {
     /// The driver is ready, and has accepted `features`.
-    fn activate(&mut self, _features: u64, _log: &mut FaultLog) {}
+    fn activate(&mut self, _features: u64, _log: &FaultLog) {}
 
     /// Does a bounded amount of the work that waits in `rings[queue]`, and arranges to be
     /// called again for the rest.
-    fn serve(&mut self, queue: usize, rings: &mut [Ring], log: &mut FaultLog) -> Result<(), Fault>;
+    fn serve(&mut self, queue: usize, rings: &mut [Ring], log: &FaultLog) -> Result<(), Fault>;
 
     /// Forgets whatever is in flight.
     fn reset(&mut self) {}
+
+    /// A thread that has been given work, once.
+    fn thread_to_wake(&mut self) -> Option<std::thread::Thread> {
+        None
+    }
 }
 
 /// The mask of some feature bits.

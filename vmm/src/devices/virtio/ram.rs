@@ -4,6 +4,7 @@
 //! and ours is one region, so this view gets there with one comparison.
 
 use std::iter::FusedIterator;
+use std::sync::Arc;
 
 use vm_memory::guest_memory::GuestMemorySliceIterator;
 use vm_memory::{
@@ -15,7 +16,7 @@ use crate::layout::RAM_BASE;
 
 #[derive(Clone)]
 pub struct Ram {
-    _mapping: GuestMemoryMmap,
+    _mapping: Arc<GuestMemoryMmap>,
     start: *mut u8,
     len: usize,
 }
@@ -28,7 +29,7 @@ impl Ram {
         let region = memory.find_region(GuestAddress(RAM_BASE));
         let (start, len) = region.map_or((std::ptr::null_mut(), 0), |it| (it.as_ptr(), it.size()));
         Self {
-            _mapping: memory.clone(),
+            _mapping: Arc::new(memory.clone()),
             start,
             len,
         }

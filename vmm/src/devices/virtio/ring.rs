@@ -110,6 +110,10 @@ impl Ring {
 
     /// Shows the staged chains to the driver.
     pub fn publish(&mut self) -> Result<(), Fault> {
+        // The queue may not be ready, and its memory is then not ours (4.2.2.1).
+        if self.staged == 0 {
+            return Ok(());
+        }
         let used = self.queue.next_used().wrapping_add(self.staged);
         self.queue.set_next_used(used);
         self.shown = self.shown.saturating_add(std::mem::take(&mut self.staged));

@@ -7,6 +7,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 
 use crate::devices::virtio::buffers::Buffers;
 
@@ -82,6 +85,7 @@ pub struct Disk {
     pub read_only: bool,
     /// On tmpfs, where no access waits for a device.
     pub in_memory: bool,
+    flush_failed: AtomicBool,
 }
 
 impl Disk {
@@ -120,22 +124,21 @@ impl Disk {
                 path: path.clone(),
             });
         }
-        // SAFETY: all zeros is a valid `statfs`, and the only pointer is to that.
-        let in_memory = unsafe {
-            // Updating the access time could wait for a journal. Only the owner may turn it off.
-            libc::fcntl(file.as_raw_fd(), libc::F_SETFL, 0);
-            libc::fcntl(file.as_raw_fd(), libc::F_SETFL, libc::O_NOATIME);
-            // A write past RLIMIT_FSIZE must fail, and not end the process.
-            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
-            let mut system: libc::statfs = std::mem::zeroed();
-            libc::fstatfs(file.as_raw_fd(), &raw mut system);
-            kind.is_file() && system.f_type == libc::TMPFS_MAGIC
-        };
+        // Either way O_NONBLOCK goes. Updating the access time could wait for a journal, but only
+        // the owner may turn it off.
+        fcntl_setfl(&file, OFlags::NOATIME)
+            .or_else(|_| fcntl_setfl(&file, OFlags::empty()))
+            .map_err(io::Error::from)?;
+        let in_memory =
+            kind.is_file() && fstatfs(&file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
+        // SAFETY: ignoring a signal installs no code. A write past RLIMIT_FSIZE then merely fails.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         Ok(Self {
             file,
             len,
             read_only: *read_only,
             in_memory,
+            flush_failed: AtomicBool::new(false),
         })
     }
 
@@ -148,12 +151,34 @@ impl Disk {
         buffers: &mut Buffers,
         limit: usize,
     ) -> io::Result<usize> {
+        let flags = if self.in_memory { 0 } else { libc::RWF_NOWAIT };
+        self.transfer(write, offset, buffers, limit, flags)
+    }
+
+    /// Writes some of the guest's first `limit` bytes, however long it takes.
+    pub fn write_from(&self, offset: u64, from: &mut Buffers, limit: usize) -> io::Result<usize> {
+        loop {
+            match self.transfer(true, offset, from, limit, 0) {
+                Ok(0) => return Err(ErrorKind::WriteZero.into()),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                result => return result,
+            }
+        }
+    }
+
+    fn transfer(
+        &self,
+        write: bool,
+        offset: u64,
+        buffers: &mut Buffers,
+        limit: usize,
+        flags: i32,
+    ) -> io::Result<usize> {
         let call = if write {
             libc::SYS_pwritev2
         } else {
             libc::SYS_preadv2
         };
-        let flags = if self.in_memory { 0 } else { libc::RWF_NOWAIT };
         buffers.transfer(limit, |spans, count| {
             // SAFETY: `transfer` lends an array of `count` spans, all valid for either direction.
             let result = unsafe {
@@ -180,8 +205,16 @@ impl Disk {
         self.file.write_all_at(bytes, offset)
     }
 
+    /// Linux reports a failed write-back once, and forgets the data. A later flush would succeed,
+    /// and vouch for writes that are lost (virtio 1.2, 5.2.6.2).
     pub fn flush(&self) -> io::Result<()> {
-        self.file.sync_data()
+        if self.flush_failed.load(Ordering::Relaxed) {
+            return Err(io::Error::other(
+                "an earlier flush failed, so writes may be lost; end the VM, and check the disk",
+            ));
+        }
+        let result = self.file.sync_data();
+        result.inspect_err(|_| self.flush_failed.store(true, Ordering::Relaxed))
     }
 }
 
@@ -205,4 +238,31 @@ fn lock(file: &File, shared: bool) -> Result<(), DiskError> {
         ErrorKind::WouldBlock | ErrorKind::PermissionDenied => DiskError::InUse,
         _ => error.into(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use tempfile::NamedTempFile;
+
+    use super::*;
+
+    impl Disk {
+        /// One sector.
+        pub fn scratch() -> (NamedTempFile, Self) {
+            let file = NamedTempFile::new().unwrap();
+            file.as_file().set_len(512).unwrap();
+            let (path, read_only) = (file.path().into(), false);
+            (file, Self::open(&DiskOption { path, read_only }).unwrap())
+        }
+    }
+
+    #[test]
+    fn no_flush_succeeds_after_one_has_failed() {
+        let (_file, mut disk) = Disk::scratch();
+        disk.flush().unwrap();
+        let sound = std::mem::replace(&mut disk.file, File::open("/dev/null").unwrap());
+        disk.flush().unwrap_err();
+        disk.file = sound;
+        assert!(disk.flush().unwrap_err().to_string().contains("earlier"));
+    }
 }

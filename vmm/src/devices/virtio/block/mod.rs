@@ -8,7 +8,9 @@ mod stamp;
 mod worker;
 
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, Mutex};
+use std::mem;
+use std::sync::Arc;
+use std::thread::Thread;
 
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_ID_BYTES,
@@ -21,22 +23,26 @@ use vm_memory::GuestMemoryMmap;
 use self::disk::Disk;
 pub use self::disk::{DiskError, DiskOption};
 pub use self::stamp::{DiskHandle, Stamp};
-use self::worker::{Job, Worker};
+use self::worker::{Job, Worker, Write};
 use super::ring::{self, Ring};
-use super::{Device, Fault, Mmio, Model, mask};
+use super::{Device, Fault, Mmio, Model, Slot, mask};
 use crate::devices::irq::Line;
-use crate::devices::log::FaultLog;
+use crate::log::FaultLog;
 
 const SECTOR: u64 = 512;
 /// The bytes moved in one turn with the device locked: some tens of microseconds' worth.
 const TURN: usize = 256 << 10;
 /// What a request costs of a turn, apart from its data.
 const OVERHEAD: usize = 2 << 10;
+/// The most that the worker writes at once, and so the most that a reset has to copy.
+const WRITE_CHUNK: usize = 1 << 20;
 
 pub struct Block {
     disk: Arc<Disk>,
     index: usize,
     worker: Worker,
+    /// Lent to the worker for each read.
+    bounce: Vec<u8>,
     /// The oldest request, if it has been started.
     request: Option<Request>,
     /// A driver that cannot ask for a flush is owed one with each write.
@@ -62,7 +68,7 @@ impl Block {
         index: usize,
         memory: &GuestMemoryMmap,
         line: Line,
-    ) -> Result<Arc<Mutex<Mmio<Self>>>, DiskError> {
+    ) -> Result<Arc<Slot<Self>>, DiskError> {
         let disk = Arc::new(Disk::open(option)?);
         // capacity, size_max and seg_max. The header and the status take a descriptor each.
         let segments = u32::from(ring::SIZE - 2).to_le_bytes();
@@ -88,11 +94,12 @@ impl Block {
                 disk,
                 index,
                 worker,
+                bounce: Vec::new(),
                 request: None,
                 write_through: true,
                 can_hurry,
             };
-            Mutex::new(Mmio::new(
+            Slot::new(Mmio::new(
                 format!("the disk {:?}", option.path),
                 model,
                 block,
@@ -184,26 +191,42 @@ impl Block {
         } else if request.left == 0 {
             request.flush.then_some(Job::Flush)
         } else if request.write {
-            buffers.read(self.worker.reserve(request.left.min(TURN)));
-            Some(Job::Write(request.offset))
+            Some(Job::Write(Write {
+                offset: request.offset,
+                len: request.left.min(WRITE_CHUNK),
+                from: buffers.clone(),
+            }))
         } else {
-            self.worker.reserve(request.left.min(TURN));
-            Some(Job::Read(request.offset))
+            let (offset, len) = (request.offset, request.left.min(TURN));
+            let mut into = mem::take(&mut self.bounce);
+            into.resize(into.len().max(len), 0);
+            Some(Job::Read { offset, len, into })
         }
     }
 
     /// Applies what the worker has done to the request that was waiting for it.
-    fn collect(&mut self, ring: &mut Ring, log: &mut FaultLog) {
-        let (Some((job, result)), Some(request)) = (self.worker.collect(), &mut self.request)
-        else {
+    fn collect(&mut self, ring: &mut Ring, log: &FaultLog) {
+        let Some((job, result)) = self.worker.collect() else {
             return;
         };
-        match (job, result) {
-            (_, Err(error)) => request.fail(&error, log),
-            (Job::Read(_), Ok(())) => request.moved(ring.writable.write(self.worker.data())),
-            (Job::Write(_), Ok(())) => request.moved(self.worker.data().len()),
-            (Job::Flush, Ok(())) => request.flush = false,
-            (Job::Yield, Ok(())) => {}
+        match (&mut self.request, result) {
+            (Some(request), Ok(count)) => {
+                request.moved(count);
+                match job {
+                    Job::Read { into, .. } => {
+                        ring.writable.write(&into[..count]);
+                        self.bounce = into;
+                    }
+                    Job::Write(_) => ring.readable.skip(count),
+                    Job::Flush => request.flush = false,
+                    Job::Mend { .. } | Job::Yield => {}
+                }
+            }
+            (Some(request), Err(error)) => request.fail(&error, log),
+            (None, Err(error)) => {
+                log.report(format_args!("a write across a reset failed: {error}"))
+            }
+            (None, Ok(_)) => {}
         }
     }
 }
@@ -214,18 +237,18 @@ impl Request {
         self.left -= count;
     }
 
-    fn fail(&mut self, error: &io::Error, log: &mut FaultLog) {
+    fn fail(&mut self, error: &io::Error, log: &FaultLog) {
         log.report(format_args!("the guest gets an I/O error: {error}"));
         (self.status, self.left, self.flush) = (VIRTIO_BLK_S_IOERR, 0, false);
     }
 }
 
 impl Device for Block {
-    fn activate(&mut self, features: u64, _: &mut FaultLog) {
+    fn activate(&mut self, features: u64, _: &FaultLog) {
         self.write_through = features & mask(&[VIRTIO_BLK_F_FLUSH]) == 0;
     }
 
-    fn serve(&mut self, queue: usize, rings: &mut [Ring], log: &mut FaultLog) -> Result<(), Fault> {
+    fn serve(&mut self, queue: usize, rings: &mut [Ring], log: &FaultLog) -> Result<(), Fault> {
         if self.worker.is_busy() {
             return Ok(());
         }
@@ -264,5 +287,9 @@ impl Device for Block {
     fn reset(&mut self) {
         self.request = None;
         self.worker.abandon();
+    }
+
+    fn thread_to_wake(&mut self) -> Option<Thread> {
+        self.worker.thread_to_wake()
     }
 }

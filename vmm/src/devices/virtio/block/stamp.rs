@@ -2,16 +2,15 @@
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash64;
 
-use super::{Block, DiskOption};
-use crate::devices::virtio::Mmio;
-use crate::sync::lock;
+use super::{Block, Disk, DiskOption};
+use crate::devices::virtio::Slot;
 
 /// The start of a disk holds its partition table or its superblock, which mounting changes.
 const HEAD: u64 = 64 << 10;
@@ -42,20 +41,26 @@ impl Stamp {
 #[derive(Clone)]
 pub struct DiskHandle {
     pub option: DiskOption,
-    pub(in crate::devices) device: Arc<Mutex<Mmio<Block>>>,
+    pub(in crate::devices) device: Arc<Slot<Block>>,
 }
 
 impl DiskHandle {
+    fn disk(&self) -> Arc<Disk> {
+        self.device.with(|mmio| mmio.device.disk.clone())
+    }
+
     /// Waits until a paused disk holds all that was written to it, durably, and until any further
     /// write would get a later time.
     pub fn settle(&self) -> io::Result<()> {
         if self.option.read_only {
             return Ok(());
         }
-        while lock(&self.device).device.worker.is_busy() {
+        while self.device.with(|mmio| mmio.device.worker.is_busy()) {
             sleep(Duration::from_millis(1));
         }
-        let disk = lock(&self.device).device.disk.clone();
+        let disk = self.disk();
+        // The flush keeps a failure for the guest to hear of. The sync adds the file's time.
+        disk.flush()?;
         disk.file.sync_all()?;
         let file = disk.file.metadata()?;
         // File times advance with the kernel's tick or, on the oldest file systems, in two seconds.
@@ -66,7 +71,7 @@ impl DiskHandle {
     }
 
     pub fn stamp(&self) -> io::Result<Stamp> {
-        let disk = lock(&self.device).device.disk.clone();
+        let disk = self.disk();
         let mut head = vec![0; disk.len.min(HEAD).try_into().unwrap_or_default()];
         disk.read(0, &mut head)?;
         let file = disk.file.metadata()?;

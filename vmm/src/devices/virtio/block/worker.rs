@@ -1,25 +1,58 @@
 //! The thread that waits for a disk, so that nothing else has to.
 //!
-//! It never touches guest memory while it waits: data passes through a buffer of its own. That
-//! lets a pause or a reset take effect at once, with a system call still in flight.
+//! A pause or a reset takes effect at once, with a system call still in flight. So a read goes to a
+//! buffer of ours, never to guest memory. A write does come straight from guest memory, which a
+//! reset gives back to the guest: its data is copied only then, and written once more.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::{io, mem};
 
 use super::Block;
 use super::disk::Disk;
-use crate::devices::virtio::Mmio;
-use crate::sync::lock;
+use crate::devices::virtio::Slot;
+use crate::devices::virtio::buffers::Buffers;
 
-/// One thing to wait for. Reads and writes give an offset, and use the worker's buffer.
-#[derive(Clone, Copy)]
+/// One thing to wait for.
 pub enum Job {
-    Read(u64),
-    Write(u64),
+    /// Fills the first `len` bytes of `into`.
+    Read {
+        offset: u64,
+        len: usize,
+        into: Vec<u8>,
+    },
+    Write(Write),
+    /// Overwrites whatever an abandoned write may have picked up, with what it was given.
+    Mend {
+        offset: u64,
+        bytes: Vec<u8>,
+    },
     Flush,
     /// Nothing: the caller has had its share of time, and the worker takes over.
     Yield,
+}
+
+/// Writes up to `len` bytes.
+#[derive(Clone)]
+pub struct Write {
+    pub offset: u64,
+    pub len: usize,
+    pub from: Buffers,
+}
+
+impl Job {
+    /// Returns how many bytes of a request it has moved.
+    fn run(&mut self, disk: &Disk) -> io::Result<usize> {
+        match self {
+            Self::Read { offset, len, into } => {
+                disk.read(*offset, &mut into[..*len]).map(|()| *len)
+            }
+            Self::Write(Write { offset, len, from }) => disk.write_from(*offset, from, *len),
+            Self::Mend { offset, bytes } => disk.write(*offset, bytes).map(|()| 0),
+            Self::Flush => disk.flush().map(|()| 0),
+            Self::Yield => Ok(0),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -27,31 +60,30 @@ enum Stage {
     #[default]
     Idle,
     Queued(Job),
-    Running,
-    /// Running, for a request that a reset has since taken away.
-    Abandoned,
-    Finished(Job, io::Result<()>),
+    /// The thread has the job. A write is remembered, in case of a reset.
+    Running(Option<Write>),
+    /// Running, for a request that a reset has since taken away. This job must follow.
+    Abandoned(Option<Job>),
+    Finished(Job, io::Result<usize>),
 }
 
 pub struct Worker {
-    device: Weak<Mutex<Mmio<Block>>>,
+    device: Weak<Slot<Block>>,
     disk: Arc<Disk>,
     thread: Option<Thread>,
+    /// The thread has a job that it does not know of.
+    unaware: bool,
     stage: Stage,
-    /// The first `len` bytes are the job's data.
-    buffer: Vec<u8>,
-    len: usize,
 }
 
 impl Worker {
-    pub fn new(device: Weak<Mutex<Mmio<Block>>>, disk: Arc<Disk>) -> Self {
+    pub fn new(device: Weak<Slot<Block>>, disk: Arc<Disk>) -> Self {
         Self {
             device,
             disk,
             thread: None,
+            unaware: false,
             stage: Stage::Idle,
-            buffer: Vec::new(),
-            len: 0,
         }
     }
 
@@ -60,47 +92,65 @@ impl Worker {
         !matches!(self.stage, Stage::Idle | Stage::Finished(..))
     }
 
-    /// Sizes the next job's data.
-    pub fn reserve(&mut self, len: usize) -> &mut [u8] {
-        self.buffer.resize(self.buffer.len().max(len), 0);
-        self.len = len;
-        &mut self.buffer[..len]
-    }
-
-    /// The data of the job that has finished.
-    pub fn data(&self) -> &[u8] {
-        &self.buffer[..self.len]
-    }
-
     /// Starts a job. When it has finished, the device is served again.
     pub fn start(&mut self, job: Job) -> io::Result<()> {
-        if let Some(thread) = &self.thread {
-            thread.unpark();
-        } else {
+        if self.thread.is_none() {
             let (device, disk) = (self.device.clone(), self.disk.clone());
-            let handle = thread::Builder::new()
-                .name("disk".into())
-                .spawn(move || run(&device, &disk))?;
-            self.thread = Some(handle.thread().clone());
+            let builder = thread::Builder::new().name("disk".into());
+            self.thread = Some(builder.spawn(move || run(&device, &disk))?.thread().clone());
         }
-        self.stage = Stage::Queued(job);
+        (self.stage, self.unaware) = (Stage::Queued(job), true);
         Ok(())
     }
 
+    pub fn thread_to_wake(&mut self) -> Option<Thread> {
+        mem::take(&mut self.unaware).then(|| self.thread.clone())?
+    }
+
     /// The outcome of the last job, once. The worker must not be busy.
-    pub fn collect(&mut self) -> Option<(Job, io::Result<()>)> {
+    pub fn collect(&mut self) -> Option<(Job, io::Result<usize>)> {
         match mem::take(&mut self.stage) {
             Stage::Finished(job, result) => Some((job, result)),
             _ => None,
         }
     }
 
+    /// Call it before the guest can reuse the request's buffers.
     pub fn abandon(&mut self) {
-        let running = matches!(self.stage, Stage::Running | Stage::Abandoned);
-        self.stage = if running {
-            Stage::Abandoned
-        } else {
-            Stage::Idle
+        let rescue = |mut write: Write| {
+            let (offset, mut bytes) = (write.offset, vec![0; write.len]);
+            write.from.read(&mut bytes);
+            Job::Mend { offset, bytes }
+        };
+        self.stage = match mem::take(&mut self.stage) {
+            Stage::Running(write) => Stage::Abandoned(write.map(rescue)),
+            abandoned @ Stage::Abandoned(_) => abandoned,
+            _ => Stage::Idle,
+        };
+    }
+
+    fn take_job(&mut self) -> Option<Job> {
+        self.unaware = false;
+        match mem::take(&mut self.stage) {
+            Stage::Queued(job) => {
+                self.stage = Stage::Running(match &job {
+                    Job::Write(write) => Some(write.clone()),
+                    _ => None,
+                });
+                Some(job)
+            }
+            other => {
+                self.stage = other;
+                None
+            }
+        }
+    }
+
+    /// [`Worker::take_job`] must follow under the same lock, or a second reset would drop a mend.
+    fn finish(&mut self, job: Job, result: io::Result<usize>) {
+        self.stage = match mem::take(&mut self.stage) {
+            Stage::Abandoned(next) => next.map_or(Stage::Idle, Stage::Queued),
+            _ => Stage::Finished(job, result),
         };
     }
 }
@@ -111,32 +161,48 @@ impl Drop for Worker {
     }
 }
 
-fn run(device: &Weak<Mutex<Mmio<Block>>>, disk: &Disk) {
+fn run(device: &Weak<Slot<Block>>, disk: &Disk) {
     while let Some(device) = device.upgrade() {
-        let mut mmio = lock(&device);
-        while let worker = &mut mmio.device.worker
-            && let Stage::Queued(job) = worker.stage
-        {
-            worker.stage = Stage::Running;
-            let (mut buffer, len) = (mem::take(&mut worker.buffer), worker.len);
-            drop(mmio);
-            let result = match job {
-                Job::Read(offset) => disk.read(offset, &mut buffer[..len]),
-                Job::Write(offset) => disk.write(offset, &buffer[..len]),
-                Job::Flush => disk.flush(),
-                Job::Yield => Ok(()),
-            };
-            mmio = lock(&device);
-            let worker = &mut mmio.device.worker;
-            worker.buffer = buffer;
-            worker.stage = match worker.stage {
-                Stage::Running => Stage::Finished(job, result),
-                _ => Stage::Idle,
-            };
-            mmio.serve(0);
+        let mut next = device.with(|mmio| mmio.device.worker.take_job());
+        while let Some(mut job) = next {
+            let result = job.run(disk);
+            next = device.with(|mmio| {
+                mmio.device.worker.finish(job, result);
+                mmio.serve(0);
+                mmio.device.worker.take_job()
+            });
         }
-        drop(mmio);
         drop(device);
         thread::park();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::GuestAddress;
+
+    use super::*;
+    use crate::devices::tests::Board;
+    use crate::devices::virtio::ram::Ram;
+    use crate::layout::RAM_BASE;
+
+    #[test]
+    fn a_write_that_resets_overtake_still_leaves_the_data_that_it_was_given() {
+        let (board, (file, disk)) = (Board::bare(false), Disk::scratch());
+        let (disk, mut from) = (Arc::new(disk), Buffers::new(Ram::new(&board.memory)));
+        let mut worker = Worker::new(Weak::new(), disk.clone());
+        from.push(GuestAddress(RAM_BASE), 512).unwrap();
+        board.put(RAM_BASE, &[1; 512]);
+        let (offset, len) = (0, 512);
+        worker.stage = Stage::Queued(Job::Write(Write { offset, len, from }));
+        while let Some(mut job) = worker.take_job() {
+            worker.abandon();
+            board.put(RAM_BASE, &[2; 512]);
+            worker.abandon();
+            let result = job.run(&disk);
+            worker.finish(job, result);
+        }
+        assert_eq!(std::fs::read(file).unwrap(), [1; 512]);
+        assert!(worker.collect().is_none());
     }
 }

@@ -9,13 +9,14 @@ mod thread;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_ECN, VIRTIO_NET_F_GUEST_TSO4,
     VIRTIO_NET_F_GUEST_TSO6, VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6,
-    VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF, virtio_net_hdr_v1,
+    VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_ECN,
+    VIRTIO_NET_HDR_GSO_NONE, VIRTIO_NET_HDR_GSO_TCPV4, VIRTIO_NET_HDR_GSO_TCPV6, virtio_net_hdr_v1,
 };
 use virtio_queue::QueueT;
 use vm_memory::GuestMemoryMmap;
@@ -26,7 +27,7 @@ pub use self::thread::spawn;
 use super::ring::Ring;
 use super::{Device, Fault, Mmio, Model, mask};
 use crate::devices::irq::Line;
-use crate::devices::log::FaultLog;
+use crate::log::FaultLog;
 
 /// The queue of frames for the guest.
 const RECEIVE: usize = 0;
@@ -58,23 +59,16 @@ pub struct Net {
     /// Rung by the guest when it has frames to send, and by us to get another turn.
     doorbell: Arc<EventFd>,
     merges: bool,
+    /// The unfinished frames that the driver takes, as `TUN_F_*` flags.
+    offloads: u32,
     /// The first `waiting` bytes are a frame for which the guest has no room yet.
     frame: Box<[u8]>,
     waiting: usize,
 }
 
 impl Net {
+    /// `tap` may be any non-blocking descriptor that keeps frames apart.
     pub fn attach(
-        tap: File,
-        option: &NetOption,
-        memory: &GuestMemoryMmap,
-        line: Line,
-    ) -> Result<Arc<Mutex<Mmio<Self>>>, TapError> {
-        Ok(Arc::new(Mutex::new(Self::on(tap, option, memory, line)?)))
-    }
-
-    /// Builds the device on any non-blocking descriptor that keeps frames apart.
-    pub fn on(
         tap: File,
         option: &NetOption,
         memory: &GuestMemoryMmap,
@@ -86,6 +80,7 @@ impl Net {
             tap,
             doorbell,
             merges: false,
+            offloads: 0,
             frame,
             waiting: 0,
         };
@@ -105,7 +100,7 @@ impl Net {
     }
 
     /// Sends the guest's frames. Returns whether it got to the end of them.
-    fn transmit(&mut self, ring: &mut Ring, log: &mut FaultLog) -> Result<bool, Fault> {
+    fn transmit(&mut self, ring: &mut Ring, log: &FaultLog) -> Result<bool, Fault> {
         for _ in 0..TURN {
             if !ring.peek()? {
                 return Ok(true);
@@ -128,11 +123,11 @@ impl Net {
 
     /// Delivers the tap's frames. Returns whether it got to the end of them, or of the guest's
     /// buffers: then the guest will notify us of more.
-    fn receive(&mut self, ring: &mut Ring, log: &mut FaultLog) -> Result<bool, Fault> {
+    fn receive(&mut self, ring: &mut Ring, log: &FaultLog) -> Result<bool, Fault> {
         for _ in 0..TURN {
             if self.waiting == 0 {
                 match self.tap.read(&mut self.frame) {
-                    Ok(len @ HEADER..) => self.waiting = len,
+                    Ok(len @ HEADER..) if self.suit_header(log) => self.waiting = len,
                     Ok(_) => continue,
                     Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(true),
                     Err(error) => {
@@ -149,8 +144,31 @@ impl Net {
         Ok(false)
     }
 
+    /// Tells whether the driver takes a frame with this header (5.1.6.4.1). The tap may hold frames
+    /// that were meant for an earlier driver, and it marks checksums as valid for any.
+    fn suit_header(&mut self, log: &FaultLog) -> bool {
+        let (flags, segments) = (u32::from(self.frame[0]), u32::from(self.frame[1]));
+        let if_set = |bits, offload| if bits == 0 { 0 } else { offload };
+        let needs = if_set(flags & VIRTIO_NET_HDR_F_NEEDS_CSUM, libc::TUN_F_CSUM)
+            | if_set(segments & VIRTIO_NET_HDR_GSO_ECN, libc::TUN_F_TSO_ECN)
+            | match segments & !VIRTIO_NET_HDR_GSO_ECN {
+                VIRTIO_NET_HDR_GSO_NONE => 0,
+                VIRTIO_NET_HDR_GSO_TCPV4 => libc::TUN_F_TSO4,
+                VIRTIO_NET_HDR_GSO_TCPV6 => libc::TUN_F_TSO6,
+                _ => u32::MAX,
+            };
+        if self.offloads & libc::TUN_F_CSUM == 0 {
+            self.frame[0] = 0;
+        }
+        let suits = needs & !self.offloads == 0;
+        if !suits {
+            log.report("dropped a frame that needs an offload which the guest's driver lacks");
+        }
+        suits
+    }
+
     /// Copies the waiting frame to the guest, unless it has to wait for more buffers.
-    fn deliver(&mut self, ring: &mut Ring, log: &mut FaultLog) -> Result<bool, Fault> {
+    fn deliver(&mut self, ring: &mut Ring, log: &FaultLog) -> Result<bool, Fault> {
         self.frame[NUM_BUFFERS..HEADER].copy_from_slice(&1u16.to_le_bytes());
         let mut rest = &self.frame[..self.waiting];
         // The first buffer of a merged frame, whose header must be corrected at the end.
@@ -195,7 +213,7 @@ impl Mmio<Net> {
 }
 
 impl Device for Net {
-    fn activate(&mut self, features: u64, log: &mut FaultLog) {
+    fn activate(&mut self, features: u64, log: &FaultLog) {
         let has = |bit: u32| features >> bit & 1 != 0;
         let flag = |bit, flag| {
             if has(bit) && has(VIRTIO_NET_F_GUEST_CSUM) {
@@ -212,13 +230,13 @@ impl Device for Net {
         } else {
             flag(VIRTIO_NET_F_GUEST_ECN, libc::TUN_F_TSO_ECN)
         };
-        let offloads = flag(VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM) | segments | ecn;
-        if let Err(error) = tap::set_offloads(&self.tap, offloads) {
+        self.offloads = flag(VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM) | segments | ecn;
+        if let Err(error) = tap::set_offloads(&self.tap, self.offloads) {
             log.report(format_args!("cannot set the tap's offloads: {error}"));
         }
     }
 
-    fn serve(&mut self, queue: usize, rings: &mut [Ring], log: &mut FaultLog) -> Result<(), Fault> {
+    fn serve(&mut self, queue: usize, rings: &mut [Ring], log: &FaultLog) -> Result<(), Fault> {
         let sent = queue != TRANSMIT || self.transmit(&mut rings[TRANSMIT], log)?;
         // The host often answers within `writev`, and one interrupt then serves both ways.
         let received = self.receive(&mut rings[RECEIVE], log)?;

@@ -1,19 +1,18 @@
 //! The thread that moves a network device's frames.
 
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 
 use event_manager::{EventManager, SubscriberOps};
 
 use super::{Net, RECEIVE, TRANSMIT};
-use crate::devices::virtio::Mmio;
+use crate::devices::virtio::Slot;
 use crate::devices::watch;
 use crate::log;
-use crate::sync::lock;
 
 /// Serves `device` until the process ends.
-pub fn spawn(device: Arc<Mutex<Mmio<Net>>>) {
+pub fn spawn(device: Arc<Slot<Net>>) {
     let serve = move || -> event_manager::Result<()> {
         // SAFETY: all zeros is a valid value of both types, and the pointers are to those.
         unsafe {
@@ -26,15 +25,15 @@ pub fn spawn(device: Arc<Mutex<Mmio<Net>>>) {
             libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
         }
         let mut events = EventManager::new_with_capacity(2)?;
-        let net = lock(&device);
-        let sources = [
-            (net.device.tap.as_raw_fd(), RECEIVE),
-            (net.device.doorbell.as_raw_fd(), TRANSMIT),
-        ];
-        drop(net);
+        let sources = device.with(|net| {
+            [
+                (net.device.tap.as_raw_fd(), RECEIVE),
+                (net.device.doorbell.as_raw_fd(), TRANSMIT),
+            ]
+        });
         for (fd, queue) in sources {
             let device = device.clone();
-            events.add_subscriber(watch(fd, move || lock(&device).serve(queue)));
+            events.add_subscriber(watch(fd, move || device.with(|net| net.serve(queue))));
         }
         loop {
             events.run()?;
