@@ -208,7 +208,8 @@ mod on_server {
         let (dead, mut qmp) = (label("sound_dead"), vm.qmp());
         let mut remote = Remote::connect(&mut vm);
         let code = remote.ask(&format!("m{dead:x},2"));
-        assert_eq!(qmp.call("query-status", json!({}))["running"], false);
+        let status = qmp.call("query-status", json!({}));
+        assert_eq!(status, json!({"running": false, "status": "debug"}));
         vm.cli(&["resume"]).failure(&["gdb has stopped the guest"]);
         assert_eq!(Remote::connect(&mut vm).reply(), None, "one gdb at a time");
         assert_eq!(remote.ask(&format!("Z0,{dead:x},2")), "OK");

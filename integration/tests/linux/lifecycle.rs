@@ -42,6 +42,16 @@ fn on_reset_pause_keeps_the_guest_until_it_is_reset() {
 }
 
 #[test]
+fn a_panic_that_pauses_is_not_announced_as_a_shutdown() {
+    let mut vm = integration::Vm::start(&["--cmdline", "panic", "--on-reset", "pause", "--paused"]);
+    let mut qmp = vm.qmp();
+    qmp.call("cont", json!({}));
+    assert_eq!(qmp.event("GUEST_PANICKED")["data"]["action"], "pause");
+    qmp.event("STOP");
+    assert!(qmp.events.iter().all(|event| event["event"] != "SHUTDOWN"));
+}
+
+#[test]
 fn on_reset_exit_has_a_status_of_its_own() {
     let mut vm = keyed(&["--on-reset", "exit"]);
     vm.send("r");

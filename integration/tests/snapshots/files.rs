@@ -238,6 +238,10 @@ mod on_plain {
                 let error = other.try_call(command, json!({})).unwrap_err();
                 assert!(error.desc.contains("being written"));
             }
+            let unknown = other.try_call("no-such", json!({})).unwrap_err();
+            assert_eq!(unknown.class, "CommandNotFound");
+            // A good one would keep the VM paused.
+            other.try_call("stop", json!({"bad": 1})).unwrap_err();
             drop(client);
             freeze("unfreeze");
             other.event("RESUME");

@@ -29,7 +29,11 @@ impl Framer {
     pub fn push(&mut self, byte: u8) -> Option<Result<Vec<u8>, Error>> {
         // The specification's way to resynchronise: a byte that JSON has no place for.
         let blank = is_blank(byte);
-        if byte == 0xff || byte < b' ' && (!blank || self.quote.is_some()) {
+        let stray = match self.quote {
+            Some(_) => byte < b' ',
+            None => byte.is_ascii_control() && !blank,
+        };
+        if stray || byte == 0xff {
             let was_refused = std::mem::take(self).refused;
             let error = Error::new(format!("JSON parse error: stray byte {byte:#04x}"));
             return (!was_refused).then_some(Err(error));
@@ -154,6 +158,10 @@ mod tests {
         assert_eq!(
             frames(b"{\"a\": [\xff{}"),
             ["JSON parse error: stray byte 0xff", "{}"]
+        );
+        assert_eq!(
+            frames(b"{\"a\": \x7f{\"\x7f\":1}"),
+            ["JSON parse error: stray byte 0x7f", "{\"\x7f\":1}"]
         );
         assert_eq!(
             frames(b"{\"a\n{}"),

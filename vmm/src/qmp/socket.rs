@@ -7,6 +7,9 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::Mode;
+use rustix::process::umask;
+
 use super::janitor::Janitor;
 
 #[derive(Debug, thiserror::Error)]
@@ -17,7 +20,7 @@ pub enum BindError {
     InUse(PathBuf),
     #[error("the path {0:?} is in use by a file that is not a socket; choose another path")]
     NotASocket(PathBuf),
-    #[error("cannot listen on {0:?}: {1}")]
+    #[error("cannot listen on {0:?}: {1}; choose a short path in a folder that you may write")]
     Io(PathBuf, io::Error),
 }
 
@@ -50,11 +53,9 @@ impl Socket {
                 Err(error) => return Err(failed(error)),
             }
         }
-        // SAFETY: umask cannot fail and touches no memory.
-        let umask = unsafe { libc::umask(0o177) };
+        let usual = umask(Mode::from(0o177));
         let listener = UnixListener::bind(path);
-        // SAFETY: as above.
-        unsafe { libc::umask(umask) };
+        umask(usual);
         let listener = listener.map_err(failed)?;
         listener.set_nonblocking(true).map_err(failed)?;
         let _janitor = Janitor::new(path).map_err(failed)?;

@@ -28,7 +28,7 @@ const COMMANDS: &[(&str, Handler)] = &[
     ("query-version", Handler::Query(|_| now(qmp::version()))),
     (
         "query-status",
-        Handler::Query(|control| now(control.state.describe())),
+        Handler::Query(|control| now(control.status())),
     ),
     (
         "query-cpus-fast",
@@ -92,21 +92,21 @@ const COMMANDS: &[(&str, Handler)] = &[
 ];
 
 pub fn execute(control: &mut Control, caller: &Caller, command: &Command) -> Result {
-    control.admit(&command.name)?;
     let unknown = || {
         qmp::Error::command_not_found(format!("The command {} has not been found", command.name))
     };
-    match COMMANDS
-        .iter()
+    let mut commands = COMMANDS.iter();
+    let (name, handler) = commands
         .find(|(name, _)| *name == command.name)
-        .ok_or_else(unknown)?
-        .1
-    {
-        Handler::Action(action) => command
-            .no_arguments()
-            .and_then(|()| action(control))
-            .and_then(|()| now(json!({}))),
-        Handler::Query(query) => command.no_arguments().and_then(|()| query(control)),
+        .ok_or_else(unknown)?;
+    // QMP promises that a malformed command has no effect, and being admitted is one.
+    if !matches!(handler, Handler::Full(_)) {
+        command.no_arguments()?;
+    }
+    control.admit(name)?;
+    match handler {
+        Handler::Action(action) => action(control).and_then(|()| now(json!({}))),
+        Handler::Query(query) => query(control),
         Handler::Full(handler) => handler(control, caller, command),
     }
 }

@@ -24,23 +24,23 @@ pub enum RunState {
     Panicked,
 }
 
-impl RunState {
-    pub fn describe(self) -> schema::Status {
-        let name = match self {
-            Self::Prelaunch => "prelaunch",
-            Self::Running => "running",
-            Self::Paused => "paused",
-            Self::Shutdown => "shutdown",
-            Self::Panicked => "guest-panicked",
+impl Control<'_> {
+    /// `query-status`
+    pub(super) fn status(&self) -> schema::Status {
+        let name = match self.state {
+            RunState::Prelaunch => "prelaunch",
+            RunState::Running => "running",
+            RunState::Paused if self.gdb_has_stopped() => "debug",
+            RunState::Paused => "paused",
+            RunState::Shutdown => "shutdown",
+            RunState::Panicked => "guest-panicked",
         };
         schema::Status {
-            running: self == Self::Running,
+            running: self.state == RunState::Running,
             status: name.into(),
         }
     }
-}
 
-impl Control<'_> {
     /// Every change of state goes through here. If KVM fails on the way, the VM ends.
     fn change_to(&mut self, state: RunState) -> Result<()> {
         let was = std::mem::replace(&mut self.state, state);
@@ -163,12 +163,14 @@ impl Control<'_> {
         log::warn(
             "the guest has ended, and is kept for a look; `hartbreak reset` or `hartbreak quit` goes on",
         );
-        self.announce(ending);
-        drop(self.change_to(if ending == Ending::Reset {
+        // A panic that pauses is no shutdown, and a client that heard of one might end the VM.
+        let state = if ending == Ending::Reset {
+            self.announce(ending);
             RunState::Shutdown
         } else {
             RunState::Panicked
-        }));
+        };
+        drop(self.change_to(state));
         self.machine.shared.reports().discard_halts();
     }
 
