@@ -12,6 +12,9 @@ const ISA: &str = "a c d f h i m svpbmt sstc svinval zihintpause zicbom zicboz z
     zvfhmin zfa ztso zacas sscofpmf zimop zca zcb zcd zcf zcmop zawrs smnpm ssnpm svade svadu svvptc \
     zabha ziccrse zaamo zalrsc zicbop zfbfmin zvfbfmin zvfbfwma zclsd zilsd zalasr";
 
+/// It follows the last of [`ISA`].
+const ZICFILP: u64 = 78;
+
 /// In the order of `KVM_RISCV_SBI_EXT_ID`.
 const SBI: &str = "legacy time ipi rfence srst hsm pmu experimental vendor dbcn sta susp fwft mpxy";
 
@@ -50,6 +53,9 @@ pub fn enable_defaults(vcpu: &Vcpu, isa: &[&str]) -> Result<(), Error> {
         RegId::sbi_extension(KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_DBCN),
         1,
     );
+    // A guest could turn landing pads on through FWFT though the device tree does not name them.
+    // This fails on a host that has none.
+    let _ = vcpu.set(RegId::isa_extension(ZICFILP), 0);
     if isa.contains(&"smstateen") {
         // A kernel that knows nothing of Smstateen would find its user mode locked out.
         vcpu.set(RegId::SSTATEEN0, u64::MAX)?;
@@ -85,7 +91,7 @@ pub fn disable(vcpu: &Vcpu, name: &str) -> Result<(), Error> {
 mod tests {
     use kvm_bindings::*;
 
-    use super::{ISA, SBI};
+    use super::{ISA, SBI, ZICFILP};
 
     #[test]
     fn names_stand_at_their_ids() {
@@ -106,5 +112,6 @@ mod tests {
             name(SBI, KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_SUSP),
             Some("susp")
         );
+        assert_eq!(ISA.split(' ').count() as u64, ZICFILP);
     }
 }
