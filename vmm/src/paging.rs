@@ -15,7 +15,7 @@ use crate::layout::PAGE_SIZE;
 
 pub(crate) const PAGE_BITS: u32 = 12;
 pub(crate) const INDEX_BITS: u32 = 9;
-pub(crate) const PPN_MASK: u64 = (1 << 44) - 1;
+const PPN_MASK: u64 = (1 << 44) - 1;
 
 pub(crate) const VALID: u64 = 1 << 0;
 pub(crate) const READ: u64 = 1 << 1;
@@ -52,22 +52,31 @@ impl<'a> AddressSpace<'a> {
     pub fn translate(&self, address: u64) -> Result<u64, Unmapped> {
         let physical = match self.satp >> 60 {
             0 => Some(address),
-            8 => self.walk(address, 3),
-            9 => self.walk(address, 4),
-            10 => self.walk(address, 5),
-            _ => None,
+            _ => self.walk(address),
         };
         physical
             .filter(|&physical| self.physical_word(physical & !7).is_some())
             .ok_or(Unmapped(address))
     }
 
-    fn walk(&self, address: u64, levels: u32) -> Option<u64> {
+    /// The root table, and how many levels there are, if paging is on.
+    #[inline]
+    pub(crate) fn root(&self) -> Option<(u64, u32)> {
+        let levels = match self.satp >> 60 {
+            8 => 3,
+            9 => 4,
+            10 => 5,
+            _ => return None,
+        };
+        Some(((self.satp & PPN_MASK) << PAGE_BITS, levels))
+    }
+
+    fn walk(&self, address: u64) -> Option<u64> {
+        let (mut table, levels) = self.root()?;
         let upper = address.cast_signed() >> (PAGE_BITS + INDEX_BITS * levels - 1);
         if !matches!(upper, 0 | -1) {
             return None;
         }
-        let mut table = (self.satp & PPN_MASK) << PAGE_BITS;
         for level in (0..levels).rev() {
             let bits = PAGE_BITS + INDEX_BITS * level;
             let slot = table + (address >> bits) % (1 << INDEX_BITS) * 8;
@@ -75,8 +84,7 @@ impl<'a> AddressSpace<'a> {
             if entry & VALID == 0 || entry & (READ | WRITE) == WRITE {
                 return None;
             }
-            // The mask also drops Svpbmt's memory type.
-            let base = ((entry >> 10) & PPN_MASK) << PAGE_BITS;
+            let base = target(entry);
             if entry & (READ | EXECUTE) == 0 {
                 table = base;
                 continue;
@@ -129,6 +137,11 @@ impl<'a> AddressSpace<'a> {
                 .load(Ordering::Relaxed),
         )
     }
+}
+
+/// Where an entry points. The mask also drops Svpbmt's memory type.
+pub(crate) fn target(entry: u64) -> u64 {
+    (entry >> 10 & PPN_MASK) << PAGE_BITS
 }
 
 /// Splits an access at page boundaries: each piece's address, and its place in the buffer.

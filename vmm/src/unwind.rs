@@ -4,6 +4,7 @@
 //! frame pointer. Stack and page tables may hold anything; that can only end a walk.
 
 use serde::{Deserialize, Serialize};
+use vsbi::platform::sstatus::{SIE, SPIE, SPP};
 
 use crate::layout::PAGE_SIZE;
 use crate::paging::AddressSpace;
@@ -24,10 +25,8 @@ mod pt_regs {
     pub const SIZES: std::ops::RangeInclusive<u64> = 36 * 8..=64 * 8;
 }
 
-pub const SSTATUS_SIE: u64 = 1 << 1;
-const SSTATUS_SPIE: u64 = 1 << 5;
-const SSTATUS_SPP: u64 = 1 << 8;
-const SSTATUS_UXL: u64 = 3 << 32;
+/// In `sstatus`.
+const UXL: u64 = 3 << 32;
 
 /// Code that was stopped at some instruction, by us or by a trap, and its callers.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
@@ -157,14 +156,9 @@ impl Walk<'_> {
         let mut field = |offset| self.word(regs.wrapping_add(offset));
         field(pt_regs::SP).filter(|&sp| sp == outer)?;
         let status = field(pt_regs::STATUS)?;
-        let genuine = match status & (SSTATUS_SPP | SSTATUS_SIE) {
-            SSTATUS_SPP => pt_regs::SIZES.contains(&outer.wrapping_sub(regs)),
-            0 => {
-                status & SSTATUS_SPIE != 0
-                    && status & SSTATUS_UXL != 0
-                    && is_high(regs)
-                    && !is_high(outer)
-            }
+        let genuine = match status & (SPP | SIE) {
+            SPP => pt_regs::SIZES.contains(&outer.wrapping_sub(regs)),
+            0 => status & SPIE != 0 && status & UXL != 0 && is_high(regs) && !is_high(outer),
             _ => false,
         };
         genuine.then_some([
@@ -242,7 +236,7 @@ mod tests {
         ]
         .concat();
         assert_eq!(walk(S + 0x100, &words), [(1, vec![10])]);
-        let words = [&words[..], &[(0x200, SSTATUS_SPP)]].concat();
+        let words = [&words[..], &[(0x200, SPP)]].concat();
         assert_eq!(walk(S + 0x100, &words), [(1, vec![10]), (50, vec![11])]);
     }
 
@@ -268,7 +262,7 @@ mod tests {
 
         #[test]
         fn any_stack_ends(words in prop::collection::vec(
-            prop_oneof![(0..64_u64).prop_map(|n| S + 16 * n), Just(SSTATUS_SPP), any::<u64>()],
+            prop_oneof![(0..64_u64).prop_map(|n| S + 16 * n), Just(SPP), any::<u64>()],
             128,
         )) {
             let words = Vec::from_iter((0..).step_by(8).zip(words));

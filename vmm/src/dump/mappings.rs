@@ -3,8 +3,8 @@
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use crate::layout::{PAGE_SIZE, RAM_BASE};
-use crate::paging::{EXECUTE, INDEX_BITS, PAGE_BITS, PPN_MASK, READ, VALID};
-use crate::{log, paging::AddressSpace};
+use crate::log;
+use crate::paging::{AddressSpace, EXECUTE, INDEX_BITS, PAGE_BITS, READ, VALID, target};
 
 /// An ELF file counts its segments in 16 bits.
 const MAX_MAPPINGS: usize = 65_000;
@@ -31,23 +31,18 @@ struct Walk<'a> {
 /// The supervisor's mappings of RAM, other than those of a page to itself, highest first: that is
 /// where Linux has its own image and its map of all RAM, which matter most if the list is cut short.
 pub fn of_kernel(memory: &GuestMemoryMmap, satp: u64) -> Vec<Mapping> {
-    let levels = match satp >> 60 {
-        8 => 3,
-        9 => 4,
-        10 => 5,
-        _ => return Vec::new(),
+    let space = AddressSpace::new(memory, satp);
+    let Some((root, levels)) = space.root() else {
+        return Vec::new();
     };
     let mut walk = Walk {
         memory,
-        space: AddressSpace::new(memory, satp),
+        space,
         unused_bits: 64 - PAGE_BITS - INDEX_BITS * levels,
         tables: 0,
         found: Vec::new(),
     };
-    if walk
-        .table((satp & PPN_MASK) << PAGE_BITS, levels - 1, 0)
-        .is_none()
-    {
+    if walk.table(root, levels - 1, 0).is_none() {
         log::guest_fault(
             "the guest has too many mappings for a dump; the lowest virtual addresses are left out",
         );
@@ -70,9 +65,7 @@ impl Walk<'_> {
             let (entry, address) = (u64::from_le_bytes(entry), base + index as u64 * bytes);
             match (entry & VALID != 0, entry & (READ | EXECUTE) != 0) {
                 (true, true) if entry & USER == 0 => self.leaf(address, bytes)?,
-                (true, false) if level > 0 => {
-                    self.table((entry >> 10 & PPN_MASK) << PAGE_BITS, level - 1, address)?
-                }
+                (true, false) if level > 0 => self.table(target(entry), level - 1, address)?,
                 _ => {}
             }
         }

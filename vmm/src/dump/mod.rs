@@ -16,7 +16,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use object::elf;
+use object::{LittleEndian as Le, U16, U32, U64, bytes_of, elf};
 
 use crate::layout::{PAGE_SIZE, RAM_BASE};
 use crate::paging::AddressSpace;
@@ -77,49 +77,66 @@ pub fn write(file: &File, harts: &[Registers], ram: &Pages, progress: Progress) 
         notes.extend(note("VMCOREINFO", 0, text.as_bytes()));
     }
 
-    let mut head = file_header(count);
-    let notes_size = notes.len() as u64;
-    head.extend(words(&[
-        elf::PT_NOTE.into(),
-        notes_at,
-        0,
-        0,
-        notes_size,
-        notes_size,
-        4,
-    ]));
-    for Mapping {
+    let mut head = bytes_of(&file_header(count)).to_vec();
+    let (address, physical, bytes) = (0, 0, notes.len() as u64);
+    let unmapped = Mapping {
         address,
         physical,
         bytes,
-    } in segments
-    {
-        // Readable, writable and executable.
-        let kind = u64::from(elf::PT_LOAD) | 0b111 << 32;
-        let offset = ram_at + (physical - RAM_BASE);
-        head.extend(words(&[
-            kind, offset, address, physical, bytes, bytes, PAGE_SIZE,
-        ]));
+    };
+    head.extend(bytes_of(&segment(elf::PT_NOTE, notes_at, unmapped)));
+    for mapping in segments {
+        let offset = ram_at + (mapping.physical - RAM_BASE);
+        head.extend(bytes_of(&segment(elf::PT_LOAD, offset, mapping)));
     }
     debug_assert_eq!(head.len(), index(notes_at));
     file.write_all_at(&[head, notes].concat(), 0)
         .map(|()| stored)
 }
 
-fn file_header(segments: u16) -> Vec<u8> {
-    // 64 bits, little-endian, version 1. gdb reads registers only for an OS ABI that it knows, and
-    // takes GNU's for Linux.
-    let identity = *b"\x7fELF\x02\x01\x01\x03\0\0\0\0\0\0\0\0";
-    let halves = |halves: &[u16]| Vec::from_iter(halves.iter().flat_map(|half| half.to_le_bytes()));
-    [
-        identity.into(),
-        halves(&[elf::ET_CORE, elf::EM_RISCV, 1, 0]),
-        // No entry point, the program headers next, and no sections.
-        words(&[0, FILE_HEADER.into(), 0]),
-        // The flags say compressed instructions and the double-float ABI.
-        halves(&[0b101, 0, FILE_HEADER, PROGRAM_HEADER, segments, 0, 0, 0]),
-    ]
-    .concat()
+fn file_header(segments: u16) -> elf::FileHeader64<Le> {
+    elf::FileHeader64 {
+        e_ident: elf::Ident {
+            magic: elf::ELFMAG,
+            class: elf::ELFCLASS64,
+            data: elf::ELFDATA2LSB,
+            version: elf::EV_CURRENT,
+            // gdb reads registers only for an OS ABI that it knows, and takes GNU's for Linux.
+            os_abi: elf::ELFOSABI_GNU,
+            abi_version: 0,
+            padding: [0; _],
+        },
+        e_type: U16::new(Le, elf::ET_CORE),
+        e_machine: U16::new(Le, elf::EM_RISCV),
+        e_version: U32::new(Le, elf::EV_CURRENT.into()),
+        e_entry: U64::default(),
+        e_phoff: U64::new(Le, FILE_HEADER.into()),
+        e_shoff: U64::default(),
+        e_flags: U32::new(Le, elf::EF_RISCV_RVC | elf::EF_RISCV_FLOAT_ABI_DOUBLE),
+        e_ehsize: U16::new(Le, FILE_HEADER),
+        e_phentsize: U16::new(Le, PROGRAM_HEADER),
+        e_phnum: U16::new(Le, segments),
+        e_shentsize: U16::default(),
+        e_shnum: U16::default(),
+        e_shstrndx: U16::default(),
+    }
+}
+
+fn segment(kind: u32, offset: u64, mapping: Mapping) -> elf::ProgramHeader64<Le> {
+    let (flags, align) = match kind {
+        elf::PT_LOAD => (elf::PF_R | elf::PF_W | elf::PF_X, PAGE_SIZE),
+        _ => (0, 4),
+    };
+    elf::ProgramHeader64 {
+        p_type: U32::new(Le, kind),
+        p_flags: U32::new(Le, flags),
+        p_offset: U64::new(Le, offset),
+        p_vaddr: U64::new(Le, mapping.address),
+        p_paddr: U64::new(Le, mapping.physical),
+        p_filesz: U64::new(Le, mapping.bytes),
+        p_memsz: U64::new(Le, mapping.bytes),
+        p_align: U64::new(Le, align),
+    }
 }
 
 /// Debuggers take each `NT_PRSTATUS` for a thread, and the notes after it for that thread's. As

@@ -56,7 +56,9 @@ pub enum Error {
     DiskChanged(PathBuf, &'static str),
     #[error(transparent)]
     Mismatch(#[from] crate::devices::Mismatch),
-    #[error("its events or counters do not fit: {0}")]
+    #[error(
+        "its events or counters do not fit: {0}; restore it on a host like the one that saved it"
+    )]
     Model(#[from] vsbi::Unsound),
 }
 

@@ -17,7 +17,7 @@ use super::{Hart, State};
 use crate::paging::AddressSpace;
 use crate::qmp::tools::{Activity, HartSamples, HartStack, Trap};
 use crate::sync::lock;
-use crate::unwind::{Context, SSTATUS_SIE, Stack, is_high, to_text, unwind};
+use crate::unwind::{Context, Stack, is_high, to_text, unwind};
 use crate::vm::kvm::{self, RegId};
 
 const WFI: u32 = 0x1050_0073;
@@ -166,7 +166,7 @@ impl Hart {
         let vcpu = self.registers.settled()?;
         let (pc, satp) = (vcpu.get(RegId::PC)?, vcpu.get(RegId::SATP)?);
         let user = vcpu.get(RegId::MODE)? == 0;
-        let interrupts = user || vcpu.get(RegId::SSTATUS)? & SSTATUS_SIE != 0;
+        let interrupts = user || vcpu.get(RegId::SSTATUS)? & vsbi::platform::sstatus::SIE != 0;
         let trap = Trap {
             scause: vcpu.get(RegId::SCAUSE)?,
             sepc: vcpu.get(RegId::SEPC)?,
