@@ -56,15 +56,41 @@ fn boot() {
 }
 
 mod as_root {
+    use std::fs::File;
+    use std::os::unix::fs::FileExt;
+
     use integration::linux::{Network, Scratch};
 
     use super::*;
     use crate::meter::Meter;
-    use crate::work::{DISK_WORKS, NETWORK_WORKS, STREAM, Session, Work};
+    use crate::work::{DISK_WORKS, NETWORK_WORKS, STREAM, Session, Work, image};
 
     #[test]
     fn disk() {
         compare_all(&DISK_WORKS);
+    }
+
+    /// What no VMM can save.
+    #[test]
+    fn disk_floor() {
+        let (scratch, meter) = (Scratch::new(16), Meter::all()[0]);
+        let mut options = File::options();
+        let file = options.read(true).write(true).open(image(&scratch, "disk"));
+        let (file, mut buffer) = (file.unwrap(), vec![1; 1 << 20]);
+        let mut table = Table::new("Linux I/O: the host's system call alone");
+        for (size, bytes, count) in [("4 KiB", 4 << 10, 500), ("1 MiB", 1 << 20, 8)] {
+            for verb in ["read", "write"] {
+                let mut transfer = |block| match verb {
+                    "read" => file.read_exact_at(&mut buffer[..bytes], block * bytes as u64),
+                    _ => file.write_all_at(&buffer[..bytes], block * bytes as u64),
+                };
+                let cost = meter.each(count, |count| {
+                    (0..count).try_for_each(&mut transfer).unwrap()
+                });
+                table.row(&format!("{size} {verb}"), cost, report::unit());
+            }
+        }
+        table.print();
     }
 
     #[test]

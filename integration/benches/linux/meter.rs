@@ -39,7 +39,13 @@ impl Meter {
         }
     }
 
-    pub fn measure(self, work: impl FnOnce()) -> f64 {
+    /// The cost of one piece of work: the difference between a long run and a short one.
+    pub fn each(self, count: u64, mut run: impl FnMut(u64)) -> f64 {
+        let [_warm_up, short, long] = [2, 2, 2 + count].map(|count| self.measure(|| run(count)));
+        (long - short) / count as f64
+    }
+
+    fn measure(self, work: impl FnOnce()) -> f64 {
         if self == Self::Time {
             let start = Instant::now();
             work();

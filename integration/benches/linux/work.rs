@@ -96,6 +96,13 @@ pub const NETWORK_WORKS: [Work; 4] = [
     },
 ];
 
+/// A disk that is in the page cache.
+pub fn image(scratch: &Scratch, name: &str) -> String {
+    let path = scratch.path(name);
+    fs::write(&path, vec![1; 10 << 20]).unwrap();
+    path
+}
+
 /// A running guest. Its shell is on a socket, as kvmtool reads console input only from a terminal.
 pub struct Session {
     shell: BufReader<TcpStream>,
@@ -115,8 +122,7 @@ impl Session {
     }
 
     pub fn start(vmm: Vmm, guest: &Guest, network: &Network, scratch: &Scratch) -> Self {
-        let disk = scratch.path(vmm.name());
-        fs::write(&disk, vec![1; 10 << 20]).unwrap();
+        let disk = image(scratch, vmm.name());
         let vmm = Process::spawn(&mut vmm.command(guest, Some(&disk)));
         Self {
             shell: BufReader::new(network.accept()),
@@ -124,11 +130,8 @@ impl Session {
         }
     }
 
-    /// The cost of one piece of work: the difference between a long run and a short one.
     pub fn cost(&mut self, work: &Work, meter: Meter) -> f64 {
-        let mut run = |count| meter.measure(|| (work.run)(self, count));
-        let [_warm_up, short, long] = [2, 2, 2 + work.count].map(&mut run);
-        (long - short) / work.count as f64
+        meter.each(work.count, |count| (work.run)(self, count))
     }
 
     fn send(&mut self, command: &str) {
