@@ -73,7 +73,7 @@ mod as_root {
     /// What no VMM can save.
     #[test]
     fn disk_floor() {
-        let (scratch, meter) = (Scratch::new(16), Meter::all()[0]);
+        let (scratch, meter) = (Scratch::new(64), Meter::all()[0]);
         let mut options = File::options();
         let file = options.read(true).write(true).open(image(&scratch, "disk"));
         let (file, mut buffer) = (file.unwrap(), vec![1; 1 << 20]);
