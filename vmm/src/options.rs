@@ -29,7 +29,7 @@ pub struct RunOptions {
     )]
     pub cmdline: String,
     /// Number of harts
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = hart_count)]
     pub cpus: NonZeroUsize,
     /// Guest memory, like 512M or 2GiB; a bare number is MiB
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = units::parse_memory)]
@@ -54,7 +54,7 @@ pub struct RunOptions {
         requires_if("pause", "qmp")
     )]
     pub on_reset: OnReset,
-    /// Hide an ISA or SBI extension from the guest, like sstc, pmu or sse; kvm-pmu keeps the PMU alias
+    /// Hide an ISA or SBI extension from the guest, like zicboz, pmu or sse; kvm-pmu keeps the PMU alias
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = extension_name)]
     pub disable_ext: Vec<String>,
     /// Offer a further SSE event, by number; bit 15 makes it global
@@ -136,6 +136,10 @@ impl RunOptions {
         });
         clash.map_or(Ok(()), |path| Err(path))
     }
+}
+
+fn hart_count(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "write a whole number, 1 or more")
 }
 
 fn extension_name(text: &str) -> Result<String, std::convert::Infallible> {

@@ -64,7 +64,7 @@ pub enum Command {
     Quit(Target),
 }
 
-/// Names the VM that a command is for.
+// Names the VM that a command is for. A doc comment here would replace each command's summary.
 #[derive(Debug, clap::Args)]
 pub struct Target {
     /// The VM's control socket
@@ -134,5 +134,16 @@ mod tests {
     #[test]
     fn the_definition_is_consistent() {
         super::Command::command().debug_assert();
+    }
+
+    #[test]
+    fn each_command_has_the_summary_that_the_list_gives_it() {
+        let summaries = |all: &clap::Command| {
+            Vec::from_iter(all.get_subcommands().map(|one| one.get_about().cloned()))
+        };
+        let mut all = super::Command::command().disable_help_subcommand(true);
+        let listed = summaries(&all);
+        all.build();
+        assert_eq!(summaries(&all), listed);
     }
 }

@@ -47,8 +47,10 @@ impl NewFile {
                 .into_parts();
             io::Result::Ok((file, Some(draft)))
         });
-        let (file, draft) = opened
-            .map_err(|error| format!("cannot create a file in {folder:?}: {}", error.kind()))?;
+        let (file, draft) = opened.map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => format!("there is no folder {folder:?}; create it first"),
+            kind => format!("cannot create a file in {folder:?}: {kind}"),
+        })?;
         Ok(Self {
             file,
             path: path.clone(),

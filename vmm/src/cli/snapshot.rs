@@ -13,7 +13,7 @@ use crate::qmp::files::{DumpGuestMemory, PROGRESS_EVENT, SaveSnapshot, Written};
 
 const DESCRIPTOR: &str = "output";
 
-/// A VM, and the file to write it to.
+// A VM, and the file to write it to.
 #[derive(Debug, clap::Args)]
 pub struct Destination {
     #[command(flatten)]

@@ -18,7 +18,7 @@ use super::virtio::net::{self, Net, NetOption, TapError};
 use super::{Devices, Network};
 use crate::layout::{RTC_IRQ, UART_IRQ, VIRTIO_SLOTS, virtio_irq};
 
-/// The options of `hartbreak run` that choose devices.
+// The options of `hartbreak run` that choose devices.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct DeviceOptions {
     /// Attach a raw image or a block device; repeat for more (vda, vdb, ...)
