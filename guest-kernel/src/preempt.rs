@@ -173,6 +173,13 @@ impl IrqGuard {
         within(IRQ_OFF, || code(&ManuallyDrop::new(Self(PhantomData))));
     }
 
+    /// Ends a guard that lies inside another, without the code that only the outermost needs.
+    #[inline(always)]
+    pub fn drop_nested(self) {
+        add(IRQ_OFF.wrapping_neg());
+        core::mem::forget(self);
+    }
+
     /// Takes over the guard that a new task or hart is born with.
     ///
     /// # Safety

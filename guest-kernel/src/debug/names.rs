@@ -1,6 +1,6 @@
 //! Function names.
 //!
-//! `vmm/build.rs` writes them into the `.names` section after the link. Each record is a 32-bit
+//! `vmm/build/guest.rs` writes them into the `.names` section after the link. Each record is a 32-bit
 //! address, a 32-bit size, the name's length in one byte, and the name. A size of zero ends them.
 
 use core::fmt;

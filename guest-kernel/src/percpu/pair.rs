@@ -95,6 +95,8 @@ impl<const RECOVER: bool> ThisCpu<'_, Pair, RECOVER> {
         let irq = IrqGuard::new();
         // A handler that comes between this test and the store is done before the store.
         if hart_read!(BUSY) != 0 {
+            // Whoever made the hart busy holds a guard too.
+            irq.drop_nested();
             return Err(Refused::Busy);
         }
         hart_write!(BUSY, 1);

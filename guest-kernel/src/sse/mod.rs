@@ -23,7 +23,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use vsbi::abi::sse::{Attribute, EventId, State};
+use vsbi::abi::sse::{Attribute, EventId, STANDARD_EVENTS, State};
 use vsbi::abi::{Error, SbiResult};
 
 use crate::hart::{Hart, Topology};
@@ -192,9 +192,7 @@ impl Client {
 
 /// The standard events that the SBI offers.
 pub fn offered() -> impl Iterator<Item = EventId> {
-    let standard = EventId::STANDARD.into_iter().map(|(id, _)| id);
-    // The double-trap event is no interruption that a handler could return from.
-    standard.filter(|&id| id != EventId::LOCAL_DOUBLE_TRAP && state(id).is_ok())
+    STANDARD_EVENTS.into_iter().filter(|&id| state(id).is_ok())
 }
 
 fn clients() -> Vec<Arc<Client>> {

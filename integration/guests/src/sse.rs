@@ -5,21 +5,13 @@ use core::mem::offset_of;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use vsbi::abi::SbiResult;
+/// Most urgent first, while priorities are equal.
+pub use vsbi::abi::sse::STANDARD_EVENTS as EVENTS;
 pub use vsbi::abi::sse::{Attribute, EventId, Function, State, config, flags, status};
 
 use crate::boot::{self, MAX_HARTS};
 use crate::{hart, sbi};
 
-/// The events that Hartbreak offers, most urgent first while priorities are equal.
-pub const EVENTS: [EventId; 7] = [
-    EventId::LOCAL_HIGH_RAS,
-    EventId::GLOBAL_HIGH_RAS,
-    EventId::PMU_OVERFLOW,
-    EventId::LOCAL_LOW_RAS,
-    EventId::GLOBAL_LOW_RAS,
-    EventId::LOCAL_SOFTWARE,
-    EventId::GLOBAL_SOFTWARE,
-];
 const STACK_SIZE: usize = 16 << 10;
 
 pub(crate) static EXTENSION: AtomicU64 = AtomicU64::new(0);

@@ -13,6 +13,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 use core::time::Duration;
 
+use fastrand::Rng;
 use vsbi::abi::sse::EventId;
 
 use super::simple::listen;
@@ -26,35 +27,19 @@ use crate::user::{Child, Ending, programs};
 use crate::{mm, sse, time, trap};
 
 const OPERATIONS_PER_TASK: u64 = 100_000;
-const SLICE: Duration = Duration::from_micros(300);
+const SHORTEST_SLICE: Duration = Duration::from_micros(300);
 const STORM_RATE: u64 = 1999;
 
 per_cpu! {
     static EVENTS: AtomicU64 = AtomicU64::new(0);
 }
 
-/// Xorshift, seeded with anything but zero.
-struct Random(u64);
-
-impl Random {
-    fn new(seed: u64) -> Self {
-        Self(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1)
-    }
-
-    fn next(&mut self) -> u64 {
-        self.0 ^= self.0 << 13;
-        self.0 ^= self.0 >> 7;
-        self.0 ^= self.0 << 17;
-        self.0
-    }
-}
-
-pub struct Stress {
+struct Stress {
     /// It stops after the round that reaches either.
-    pub operations: u64,
-    pub duration: Duration,
-    pub storm: bool,
-    pub hotplug: bool,
+    operations: u64,
+    duration: Duration,
+    storm: bool,
+    hotplug: bool,
 }
 
 pub fn run(options: &Options) -> Result {
@@ -72,7 +57,7 @@ pub fn run(options: &Options) -> Result {
 
 fn on_event() {
     let count = EVENTS.this_cpu().add_return(1);
-    shared::bump_from_handler(&mut Random::new(count));
+    shared::bump_from_handler(&mut Rng::with_seed(count));
     if count.is_multiple_of(8) {
         // The event may have interrupted trap entry, which this must not upset.
         trap::breakpoint();
@@ -85,6 +70,7 @@ fn total(counter: &PerCpu<AtomicU64>) -> u64 {
 
 impl Stress {
     fn run(&self) -> Result {
+        sched::set_slice(slice());
         // Overflows land on any instruction, even with one hart, so a storm uses them if it can.
         let plan = Plan {
             route: Route::Overflow,
@@ -99,7 +85,6 @@ impl Stress {
         let _events = listen(others, |_| on_event())?;
         let _storm = self.storm.then(|| Chore::start(inject_everywhere));
         let _hotplug = self.hotplug.then(|| Chore::start(cycle_a_hart));
-        sched::set_slice(SLICE);
         println!("stress: ready");
 
         let (began, mut reported, mut operations) = (time::now(), time::now(), 0);
@@ -124,10 +109,21 @@ impl Stress {
     }
 }
 
+/// Short, for many migrations, but on a slow machine not so short that the timer takes all of it.
+fn slice() -> Duration {
+    let mut naps = [(); 7].map(|()| {
+        let start = time::now();
+        sched::sleep(SHORTEST_SLICE / 10);
+        time::since(start)
+    });
+    naps.sort_unstable();
+    SHORTEST_SLICE.max(3 * naps[naps.len() / 2])
+}
+
 /// Returns how many operations it did.
 fn round(seed: u64) -> Result<u64> {
     let workers = Hart::all().count() as u64 + 1;
-    let start = |index| private::worker(Random::new(seed + index), OPERATIONS_PER_TASK);
+    let start = |index| private::worker(Rng::with_seed(seed + index), OPERATIONS_PER_TASK);
     let tasks: Vec<_> = (0..workers).map(start).collect();
 
     let checker = Child::spawn(programs::check_registers, 10_000, &[], Placement::Roaming);

@@ -9,11 +9,13 @@
 use alloc::sync::Arc;
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use super::{Random, shared};
+use fastrand::Rng;
+
+use super::shared;
 use crate::hart::Hart;
 use crate::percpu::isa::{self, ZACAS};
 use crate::percpu::{Outlined, Pair, PerCpu, Refused, Word, per_cpu, this_cpu_cmpxchg128};
-use crate::preempt::IrqGuard;
+use crate::preempt::{self, IrqGuard};
 use crate::sched::{Placement, Switch, Task};
 
 /// Enough for a byte in each position of a word.
@@ -73,11 +75,11 @@ fn expect_poison(intact: bool) {
 }
 
 /// Starts a roaming task that does this many operations, a quarter of them on shared counters.
-pub fn worker(mut random: Random, operations: u64) -> Arc<Task> {
+pub fn worker(mut random: Rng, operations: u64) -> Arc<Task> {
     let mut task = Task::new(move || {
         let (mut words, mut pair) = ([[0; LANES]; 4], 0);
         for _ in 0..operations {
-            match random.next() >> 60 {
+            match random.u64(..) >> 60 {
                 0..3 => step(&BYTES, &mut words[0], &mut random),
                 3..6 => step(&HALVES, &mut words[1], &mut random),
                 6..8 => step(&WORDS, &mut words[2], &mut random),
@@ -98,8 +100,8 @@ pub fn worker(mut random: Random, operations: u64) -> Arc<Task> {
 }
 
 /// Does one operation on one cell, and the same on its model.
-fn step<W: Outlined>(cells: &PerCpu<[W; LANES]>, models: &mut [u64; LANES], random: &mut Random) {
-    let (choice, bits) = (random.next() as usize, random.next() & W::MASK);
+fn step<W: Outlined>(cells: &PerCpu<[W; LANES]>, models: &mut [u64; LANES], random: &mut Rng) {
+    let (choice, bits) = (random.u64(..) as usize, random.u64(..) & W::MASK);
     let (lane, operation) = (choice % LANES, (choice >> 8) % 9);
     let (cell, old, value) = (cells.at(lane), models[lane], W::narrow(bits));
     let sum = old.wrapping_add(bits) & W::MASK;
@@ -145,12 +147,16 @@ fn step<W: Outlined>(cells: &PerCpu<[W; LANES]>, models: &mut [u64; LANES], rand
     ][operation];
 }
 
-fn step_pair(model: &mut u128, random: &mut Random) {
-    let new = u128::from(random.next()) << 64 | u128::from(random.next());
+fn step_pair(model: &mut u128, random: &mut Rng) {
+    let new = random.u128(..);
     let (guess, expected) = match new & 1 {
         0 => (*model, Ok(())),
         _ => (!*model, Err(Refused::Found(*model))),
     };
+    // As if a task had been woken meanwhile, which the fallback must act on as it ends.
+    if new & 0xff0 == 0 {
+        preempt::set_need_resched(true);
+    }
     let result = this_cpu_cmpxchg128(&PAIR, guess, new);
     assert!(result == expected, "cmpxchg128 met another hart's pair");
     if result.is_ok() {

@@ -4,7 +4,8 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 use core::time::Duration;
 
-use super::Random;
+use fastrand::Rng;
+
 use crate::hart::Hart;
 use crate::percpu::{
     BatchedCounter, Outlined, Pair, PerCpu, Refused, Word, per_cpu, this_cpu_cmpxchg128,
@@ -34,8 +35,8 @@ static AUDITING: AtomicBool = AtomicBool::new(false);
 static HANDLERS_INSIDE: AtomicU64 = AtomicU64::new(0);
 
 /// Adds a random amount to a random counter.
-pub fn bump(random: &mut Random) {
-    let choice = random.next() as usize;
+pub fn bump(random: &mut Rng) {
+    let choice = random.u64(..) as usize;
     let (counter, amount) = ((choice >> 16) % EXPECTED.len(), (choice >> 8) as u8);
     match counter {
         0 => add(&BYTES, amount, choice),
@@ -49,7 +50,7 @@ pub fn bump(random: &mut Random) {
     EXPECTED[counter].fetch_add(amount.into(), Relaxed);
 }
 
-pub fn bump_from_handler(random: &mut Random) {
+pub fn bump_from_handler(random: &mut Rng) {
     // The first test lets the count reach zero in the thickest storm.
     if !AUDITING.load(SeqCst) {
         HANDLERS_INSIDE.fetch_add(1, SeqCst);
