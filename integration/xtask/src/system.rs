@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, ensure};
 
@@ -30,9 +31,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
         return Ok(());
     }
     eprintln!("xtask: installing {list}");
-    apt_get()
-        .arg("update")
-        .run()
+    update()
         .and_then(|()| {
             let install = ["install", "--yes", "--no-install-recommends"];
             apt_get().args(install).args(packages).run()
@@ -62,8 +61,18 @@ pub fn mirror() -> Result<String> {
         return Ok(mirror);
     }
     let _lock = cache::lock("apt")?;
-    apt_get().arg("update").run()?;
+    update()?;
     find()?.context("apt knows no Debian mirror: run this on Debian, or in a container of it")
+}
+
+/// Fetches apt's lists, once in a run. The caller holds the lock.
+fn update() -> Result<()> {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if !DONE.load(Relaxed) {
+        apt_get().arg("update").run()?;
+        DONE.store(true, Relaxed);
+    }
+    Ok(())
 }
 
 fn present(packages: &[&str]) -> bool {

@@ -22,7 +22,7 @@ pub struct Packages {
 }
 
 pub fn run() -> Result<ExitCode> {
-    let packages = Packages::around(&Hartbreak::build("dist")?.binary)?;
+    let packages = Packages::build()?;
     for file in [packages.binary, packages.deb, packages.tarball] {
         println!("{}", file.display());
     }
@@ -30,8 +30,9 @@ pub fn run() -> Result<ExitCode> {
 }
 
 impl Packages {
-    /// Leaves them in `target/dist`.
-    pub fn around(binary: &Path) -> Result<Self> {
+    /// Leaves them in `target/dist`, with the built-in guest's ELF file for debuggers.
+    pub fn build() -> Result<Self> {
+        let hartbreak = Hartbreak::build("dist")?;
         let dist = workspace().join("target/dist");
         fs::create_dir_all(&dist)?;
         let name = format!("hartbreak-{VERSION}-riscv64");
@@ -40,11 +41,12 @@ impl Packages {
             deb: dist.join(format!("hartbreak_{VERSION}_riscv64.deb")),
             tarball: dist.join(format!("{name}.tar.gz")),
         };
-        fs::copy(binary, &packages.binary)?;
+        fs::copy(&hartbreak.binary, &packages.binary)?;
+        fs::copy(&hartbreak.guest, dist.join("guest.elf"))?;
 
         let scratch = stage::scratch("package")?;
         let (top, prefix) = (scratch.path(), scratch.path().join("usr"));
-        fill(&prefix, binary)?;
+        fill(&prefix, &hartbreak)?;
         describe(top)?;
         // Whatever the umask was.
         let mut chmod = Command::new("chmod");
@@ -69,11 +71,13 @@ impl Packages {
 }
 
 /// Lays out what goes under `/usr` or `/usr/local`.
-fn fill(prefix: &Path, binary: &Path) -> Result<()> {
+fn fill(prefix: &Path, hartbreak: &Hartbreak) -> Result<()> {
     let (share, doc) = (prefix.join("share"), prefix.join("share/doc/hartbreak"));
     fs::create_dir_all(&doc)?;
     fs::create_dir(prefix.join("bin"))?;
-    fs::copy(binary, prefix.join("bin/hartbreak"))?;
+    fs::create_dir(share.join("hartbreak"))?;
+    fs::copy(&hartbreak.binary, prefix.join("bin/hartbreak"))?;
+    fs::copy(&hartbreak.guest, share.join("hartbreak/guest.elf"))?;
     let copy = |sources: &[&str], into: &Path| {
         let mut copy = Command::new("cp");
         copy.arg("-R").args(sources).arg(into);

@@ -21,12 +21,13 @@ use self::place::Place;
 use self::runner::{Case, Runner};
 use self::tally::Tally;
 use crate::dist::Packages;
+use crate::host::parts::Kernel;
 use crate::host::{self, Host};
 use crate::stage::{self, Hartbreak, Stage};
 use crate::toolchain::{self, LINUX, workspace};
 
 /// Enough that a boot costs little, and few enough that the hosts finish together.
-const CASES_PER_BOOT: usize = 16;
+const CASES_PER_BOOT: usize = 48;
 
 #[derive(Args)]
 pub struct Suite {
@@ -69,20 +70,23 @@ impl Suite {
     fn prepare(&self, tally: &Tally, kind: Kind) -> Result<(Stage, Vec<Case>)> {
         let whole = kind == Kind::Test && self.filter.is_empty();
         let unit = kind == Kind::Test && self.wants_unit_tests();
-        toolchain::cargo()?;
-        let (staged, done, _, _) = thread::scope(|scope| {
-            // These two only get ahead. What fails in them is tried again, and reported, later.
-            let host = scope.spawn(|| whole.then(|| Host::default().prepare()));
-            let dist = scope.spawn(|| whole.then(|| Hartbreak::build("dist")));
+        let (staged, done) = thread::scope(|scope| {
+            // The hosts and `dist` only get ahead. What fails is tried again, and reported, later.
+            if whole {
+                scope.spawn(|| (Host::default().prepare(), Kernel::Unstable.initramfs()));
+            }
+            toolchain::cargo()?;
+            if whole {
+                scope.spawn(|| Hartbreak::build("dist"));
+            }
             let checks = scope.spawn(|| {
                 if kind == Kind::Test {
                     checks::lint(tally, |name| self.selects(name));
                 }
                 unit.then(|| checks::unit_tests(tally)).transpose()
             });
-            let staged = self.stage(kind, unit);
-            (staged, checks.join(), host.join(), dist.join())
-        });
+            anyhow::Ok((self.stage(kind, unit), checks.join()))
+        })?;
         let (stage, mut cases) = staged?;
         let done = done.unwrap_or_else(|panic| resume_unwind(panic))?;
         let done = done.unwrap_or_default();
@@ -223,11 +227,11 @@ impl Suite {
         };
         let batches = plan.iter().flat_map(|((place, alone), cases)| {
             let size = if *alone { 1 } else { CASES_PER_BOOT };
-            cases.chunks(size).map(move |cases| (alone, place, cases))
+            cases.chunks(size).map(move |cases| (place, cases))
         });
-        // Cases that have a boot to themselves tend to be long, and small batches fill the end.
+        // Counted cases tend to be long, and those with a boot to themselves fill the end.
         let mut batches: Vec<_> = batches.collect();
-        batches.sort_by_key(|&(alone, _, cases)| Reverse((alone, cases.len())));
+        batches.sort_by_key(|&(place, cases)| Reverse((place.is_counted(), cases.len())));
         let batches = Mutex::new(batches.into_iter());
         let next = || batches.lock().ok()?.next();
         // Side by side, benchmarks would disturb each other, and so would tests that share a host.
@@ -239,7 +243,7 @@ impl Suite {
         thread::scope(|scope| {
             for _ in 0..side_by_side {
                 scope.spawn(|| {
-                    while let Some((_, place, cases)) = next() {
+                    while let Some((place, cases)) = next() {
                         runner.run(place, cases);
                     }
                 });
@@ -251,7 +255,7 @@ impl Suite {
 
 /// Adds what users get, under `dist`.
 fn add_packages(stage: &Stage) -> Result<()> {
-    let packages = Packages::around(&Hartbreak::build("dist")?.binary)?;
+    let packages = Packages::build()?;
     stage.add("dist/hartbreak", &packages.binary)?;
     stage.add("dist/hartbreak.deb", &packages.deb)?;
     stage.add("dist/hartbreak.tar.gz", &packages.tarball)

@@ -22,6 +22,10 @@ pub enum Place {
 }
 
 impl Place {
+    pub fn is_counted(&self) -> bool {
+        matches!(self, Self::On(host) if host.machine.counted)
+    }
+
     pub fn label(&self) -> String {
         match self {
             Self::Outside => "outside".into(),
