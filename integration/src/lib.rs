@@ -4,6 +4,7 @@
 //! process of its own, where its module path says: see `docs/contributing.md`. Every helper here
 //! panics on failure, with the evidence, and every wait has a deadline.
 
+mod direct;
 pub mod files;
 pub mod linux;
 pub mod outside;
@@ -16,7 +17,8 @@ mod vm;
 pub use serde_json::{Value, json};
 pub use tempfile::TempDir;
 
+pub use self::direct::{Direct, terminal};
 pub use self::place::not_run;
-pub use self::process::{Outcome, Process, eventually, patience};
+pub use self::process::{Outcome, Process, assert_in_order, eventually, patience};
 pub use self::qmp::{Qmp, QmpError};
 pub use self::vm::{Vm, hartbreak, run, temp_dir};

@@ -176,10 +176,13 @@ impl Process {
     /// Sends it a signal, such as `libc::SIGTERM`.
     #[track_caller]
     pub fn signal(&mut self, signal: i32) {
-        assert!(self.is_running(), "it has ended already");
+        assert!(self.try_signal(signal), "it has ended already");
+    }
+
+    /// Sends it a signal, unless it has ended.
+    pub fn try_signal(&mut self, signal: i32) -> bool {
         // SAFETY: kill touches no memory, and the child is not reaped, so the ID is still its own.
-        let result = unsafe { libc::kill(self.id().cast_signed(), signal) };
-        assert_eq!(result, 0);
+        self.is_running() && unsafe { libc::kill(self.id().cast_signed(), signal) } == 0
     }
 
     /// Whether it has yet to end.
@@ -274,4 +277,15 @@ impl fmt::Display for Outcome {
         }
         Ok(())
     }
+}
+
+/// Checks that `text` has these words, in this order.
+#[track_caller]
+pub fn assert_in_order(text: &str, words: &[&str]) {
+    words
+        .iter()
+        .fold(text, |rest, word| match rest.split_once(word) {
+            Some((_, rest)) => rest,
+            None => panic!("{word:?} is missing or out of order in:\n{text}"),
+        });
 }

@@ -21,6 +21,8 @@ pub const DISK: &[&str] = &["virtio_mmio", "virtio_blk"];
 pub const NET: &[&str] = &["virtio_mmio", "virtio_net"];
 /// A command line that keeps the console for the shell, and ends the boot at a panic.
 pub const CMDLINE: &str = "console=ttyS0 quiet panic=-1";
+/// On a busy emulated host, the watchdogs would write over the shell's answers.
+const PATIENT: &str = "nowatchdog rcupdate.rcu_cpu_stall_suppress=1";
 
 /// Runs a shell command on the host, which must succeed, and returns its output.
 #[track_caller]
@@ -117,7 +119,7 @@ impl Guest {
         let (kernel, initrd, cmdline) = (
             files::linux(),
             self.initrd(),
-            format!("{CMDLINE} {cmdline}"),
+            format!("{CMDLINE} {PATIENT} {cmdline}"),
         );
         Vm::start(
             &[

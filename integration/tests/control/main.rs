@@ -2,10 +2,12 @@
 #![cfg(target_arch = "riscv64")]
 
 mod bad_input;
-mod cli;
 mod commands;
 mod flat;
-mod framing;
+mod on_server {
+    mod cli;
+    mod framing;
+}
 mod run;
 
 use integration::{Qmp, Vm, files, json};

@@ -17,56 +17,14 @@ fn gdb(vm: &mut Vm, elf: &str, script: &str) -> Process {
     // Without its Python modules it starts several times faster on an emulated host.
     command.arg(format!("--data-directory={}", vm.path("")));
     command.args(["-nx", "-batch", elf, "-ex", "set language c", "-ex"]);
+    // By default it gives a reply two seconds.
+    command.args([
+        &format!("set remotetimeout {}", patience().as_secs()),
+        "-ex",
+    ]);
     command.arg(format!("target remote {}", vm.path("gdb")));
     command.args(script.lines().flat_map(|line| ["-ex", line.trim()]));
     Process::spawn(&mut command)
-}
-
-/// Checks that gdb printed these, in this order. `monitor` prints to standard error.
-#[track_caller]
-fn assert_says(outcome: &Outcome, phrases: &[&str]) {
-    let mut rest = &outcome.stdout[..];
-    for phrase in phrases {
-        let found = rest.split_once(phrase);
-        rest = found
-            .unwrap_or_else(|| panic!("no {phrase:?} in its place\n{outcome}"))
-            .1;
-    }
-}
-
-#[test]
-fn stops_inside_an_sse_handler_of_the_built_in_guest() {
-    let mut vm = Vm::start(&["--cpus", "2", "--cmdline", "idle", "--gdb", "gdb"]);
-    vm.wait_for("idle: ready");
-    let script = "break *sse_entry
-        monitor inject local-software 1
-        continue
-        info threads
-        printf \"hart %d, mode %d, paging %d\\n\", $a6, $priv, $satp != 0
-        delete
-        stepi 3
-        print $pc > &sse_entry && $pc <= (char *)&sse_entry + 12
-        monitor inject nonsense
-        monitor inject local-software 9
-        detach";
-    let outcome = gdb(&mut vm, &files::built_in_guest(), script)
-        .wait()
-        .success();
-    assert_says(
-        &outcome,
-        &[
-            "Thread 2 hit Breakpoint 1",
-            "(hart 0)",
-            "(hart 1, handling local-software)",
-            "in sse_entry",
-            "hart 1, mode 1, paging 1",
-            "$1 = 1",
-        ],
-    );
-    for said in ["hart 1 enters it", "unknown event", "there is no hart 9"] {
-        assert!(outcome.stderr.contains(said), "{outcome}");
-    }
-    vm.wait_for("event local-software on hart 1");
 }
 
 /// A client that speaks the protocol by itself, and starts a thousand times faster.
@@ -119,6 +77,41 @@ mod on_server {
     use super::*;
 
     #[test]
+    fn stops_inside_an_sse_handler_of_the_built_in_guest() {
+        let mut vm = Vm::start(&["--cpus", "2", "--cmdline", "idle", "--gdb", "gdb"]);
+        vm.wait_for("idle: ready");
+        let script = "break *sse_entry
+            monitor inject local-software 1
+            continue
+            info threads
+            printf \"hart %d, mode %d, paging %d\\n\", $a6, $priv, $satp != 0
+            delete
+            stepi 3
+            print $pc > &sse_entry && $pc <= (char *)&sse_entry + 12
+            monitor inject nonsense
+            monitor inject local-software 9
+            detach";
+        let outcome = gdb(&mut vm, &files::built_in_guest(), script)
+            .wait()
+            .success();
+        assert_in_order(
+            &outcome.stdout,
+            &[
+                "Thread 2 hit Breakpoint 1",
+                "(hart 0)",
+                "(hart 1, handling local-software)",
+                "in sse_entry",
+                "hart 1, mode 1, paging 1",
+                "$1 = 1",
+            ],
+        );
+        for said in ["hart 1 enters it", "unknown event", "there is no hart 9"] {
+            assert!(outcome.stderr.contains(said), "{outcome}");
+        }
+        vm.wait_for("event local-software on hart 1");
+    }
+
+    #[test]
     fn steps_through_atomics_traps_and_events() {
         let mut vm = windows(&["--cpus", "2", "--paused"]);
         let at = |name| format!("{:x} in sound", label(name));
@@ -150,8 +143,8 @@ mod on_server {
         let outcome = gdb(&mut vm, &files::guest("windows"), script)
             .wait()
             .success();
-        assert_says(
-            &outcome,
+        assert_in_order(
+            &outcome.stdout,
             &[
                 "$1 = 1",
                 "Thread 2 hit Breakpoint 1",

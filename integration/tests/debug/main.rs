@@ -1,6 +1,7 @@
 //! gdb, exact injection and sweeps.
 #![cfg(target_arch = "riscv64")]
 
+mod built_in;
 mod exact;
 mod gdb;
 mod sweep;

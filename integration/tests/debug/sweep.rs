@@ -1,4 +1,4 @@
-//! `inject --sweep`
+//! `inject --sweep`. Its verdicts rest on timeouts, so those that matter run where time is counted.
 
 use std::collections::BTreeMap;
 
@@ -10,12 +10,12 @@ use crate::{assert_unharmed, label, windows};
 #[derive(Debug)]
 struct Line {
     place: String,
-
     verdict: String,
 }
 
+/// The timeout spans two of the guest's rounds.
 fn sweep(vm: &mut Vm, event: &str, functions: &str) -> (Outcome, BTreeMap<u64, Line>) {
-    let outcome = vm.cli(&["inject", event, "--sweep", functions, "--timeout", "1s"]);
+    let outcome = vm.cli(&["inject", event, "--sweep", functions, "--timeout=250ms"]);
     let parse = |line: &str| {
         let mut fields = line
             .strip_prefix("0x")?
@@ -55,95 +55,8 @@ fn assert_verdicts((outcome, lines): &(Outcome, BTreeMap<u64, Line>), expected: 
     assert!(expected.is_empty(), "{outcome}");
 }
 
-#[test]
-fn sound_code_survives_an_event_at_each_instruction() {
-    let mut vm = windows(&["--cpus", "2"]);
-    let swept = sweep(&mut vm, "local-software", "sound");
-    assert_verdicts(&swept, &[("sound_dead", "not reached: no hart ran it")]);
-    let (outcome, lines) = swept;
-    assert!(
-        outcome
-            .success()
-            .stdout
-            .ends_with("11 instructions: 10 survived, 1 not reached\n")
-    );
-    assert_unharmed(&mut vm);
-    for address in lines.into_keys() {
-        let seen = vm.stdout().matches(&format!(" at {address:#x},")).count();
-        assert_eq!(
-            seen,
-            usize::from(address != label("sound_dead")),
-            "{address:#x}"
-        );
-    }
-}
-
 mod on_server {
     use super::*;
-
-    #[test]
-    fn each_planted_bug_is_found_at_its_one_instruction() {
-        let mut vm = windows(&[]);
-        let swept = sweep(&mut vm, "local-software", "flawed");
-        assert_verdicts(
-            &swept,
-            &[
-                ("window_crash", "crashed: the guest reported a failure"),
-                ("window_late_crash", "crashed: the guest reported a failure"),
-                (
-                    "window_deadlock",
-                    "hung: the handler on hart 0 did not complete",
-                ),
-                ("window_clobber", "changed registers: t2 0x1 -> 0x2"),
-                ("window_stall", "hung: the guest stopped running this code"),
-            ],
-        );
-        swept.0.failure(&["failed at 5 of"]);
-        assert_unharmed(&mut vm);
-    }
-
-    #[test]
-    fn code_that_runs_once_is_swept_from_the_snapshot() {
-        let mut vm = windows(&["--paused", "--cmdline", "rounds=0"]);
-        assert_verdicts(
-            &sweep(&mut vm, "local-software", "once"),
-            &[("window_once", "crashed")],
-        );
-        assert_eq!(vm.qmp().call("query-status", json!({}))["running"], false);
-        vm.cli(&["resume"]);
-        vm.wait().success();
-    }
-
-    #[test]
-    fn a_sweep_that_can_tell_nothing_fails() {
-        let mut vm = windows(&[]);
-        eventually("the guest comes by", || {
-            let (outcome, lines) = sweep(&mut vm, "local-high-ras", "sound");
-            outcome.failure(&["no instruction was reached"]);
-            lines[&label("sound")].verdict.contains("unregistered")
-        });
-        sweep(&mut vm, "local-software", "nothing*")
-            .0
-            .failure(&["no symbol starts with"]);
-        let ranges = json!([{"address": label("sound"), "length": u64::MAX}]);
-        let refusal = vm.qmp().try_call(
-            "sweep-sse",
-            json!({"event": "local-software", "ranges": ranges}),
-        );
-        assert!(refusal.unwrap_err().desc.contains("262144 bytes"));
-        assert_unharmed(&mut vm);
-
-        let mut vm = Vm::start(&["--paused", "--cmdline", "panic", "--memory", "64M"]);
-        vm.cli(&[
-            "inject",
-            "local-software",
-            "--sweep",
-            "sse_entry",
-            "--timeout",
-            "100s",
-        ])
-        .failure(&["crashes with no event injected"]);
-    }
 
     #[test]
     fn a_sweep_shows_progress_and_can_be_cancelled() {
@@ -159,80 +72,96 @@ mod on_server {
     }
 }
 
-mod on_rich {
-    use object::{Object, ObjectSymbol};
-
+mod counted {
     use super::*;
 
-    /// Between them they run both forms of each operation. Only in a storm does a handler find the
-    /// fallback of `cmpxchg128` busy.
-    const WORKLOADS: [&str; 3] = [
-        "stress",
-        "stress without=zabha,zacas",
-        "stress storm without=zacas",
-    ];
-
-    /// What may stay out of reach, all in the fallback of `this_cpu_cmpxchg128` and inlined from its
-    /// guard. Ten instructions turn interrupts on after a refusal, which never finds them on. Three
-    /// preempt for a wake-up that the interrupt itself has not acted on.
-    const COLD: usize = 13;
-
-    /// Sweeps these addresses and lengths, and returns the instructions that were not reached.
-    fn unreached(cmdline: &str, ranges: &[(u64, u64)], timeout: u64) -> Vec<(u64, u64)> {
-        let mut vm = Vm::start(&["--cpus", "2", "--memory", "64M", "--cmdline", cmdline]);
-        vm.wait_for("stress: ready");
-        let range = |(address, length): &_| json!({"address": address, "length": length});
-        let ranges = Value::from_iter(ranges.iter().map(range));
-        // Its progress events tell a slow sweep from one that is stuck.
-        let arguments =
-            json!({"event": "local-high-ras", "ranges": ranges, "timeout": timeout, "job-id": "j"});
-        let reply = vm.qmp().call("sweep-sse", arguments);
-        assert_eq!(reply.get("cut-short"), None);
-        let all = reply["instructions"].as_array().unwrap();
-        let rest = all.iter().filter(|found| found["result"] != "survived");
-        let rest = Vec::from_iter(rest.map(|found| {
-            assert_eq!(found["result"], "not-reached", "{cmdline}: {found}");
-            (found["address"].as_u64().unwrap(), 2)
-        }));
-        println!(
-            "{cmdline}: {} of {} survived",
-            all.len() - rest.len(),
-            all.len()
+    #[test]
+    fn sound_code_survives_an_event_at_each_instruction() {
+        let mut vm = windows(&["--cpus", "2"]);
+        let swept = sweep(&mut vm, "local-software", "sound");
+        assert_verdicts(&swept, &[("sound_dead", "not reached: no hart ran it")]);
+        let (outcome, lines) = swept;
+        assert!(
+            outcome
+                .success()
+                .stdout
+                .ends_with("11 instructions: 10 survived, 1 not reached\n")
         );
-        rest
+        assert_unharmed(&mut vm);
+        for address in lines.into_keys() {
+            let seen = vm.stdout().matches(&format!(" at {address:#x},")).count();
+            assert_eq!(
+                seen,
+                usize::from(address != label("sound_dead")),
+                "{address:#x}"
+            );
+        }
     }
 
-    #[test]
-    fn the_built_in_guest_survives_an_event_at_every_instruction() {
-        let elf = std::fs::read(files::built_in_guest()).unwrap();
-        let elf = object::File::parse(&*elf).unwrap();
-        let is_swept = |name: &str| {
-            ["trap_entry", "trap_return", "context_switch"].contains(&name)
-                || name.starts_with("this_cpu_")
-        };
-        let functions = elf
-            .symbols()
-            .filter(|symbol| symbol.name().is_ok_and(is_swept));
-        let mut left = Vec::from_iter(functions.map(|symbol| (symbol.address(), symbol.size())));
-        assert_eq!(
-            left.len(),
-            3 + 9 * 4 + 1,
-            "nine operations in four widths, and the pair"
-        );
-        let pair = elf.symbol_by_name("this_cpu_cmpxchg128").unwrap();
-        let in_pair =
-            |&(address, _): &(u64, u64)| address.wrapping_sub(pair.address()) < pair.size();
+    mod on_server {
+        use super::*;
 
-        // On a busy machine the guest needs longer to come by.
-        for timeout in [2, 8, 32] {
-            for cmdline in WORKLOADS {
-                left = unreached(cmdline, &left, timeout);
-            }
-            println!("not reached: {left:x?}");
-            if left.len() <= COLD && left.iter().all(in_pair) {
-                return;
-            }
+        #[test]
+        fn each_planted_bug_is_found_at_its_one_instruction() {
+            let mut vm = windows(&[]);
+            let swept = sweep(&mut vm, "local-software", "flawed");
+            assert_verdicts(
+                &swept,
+                &[
+                    ("window_crash", "crashed: the guest reported a failure"),
+                    ("window_late_crash", "crashed: the guest reported a failure"),
+                    (
+                        "window_deadlock",
+                        "hung: the handler on hart 0 did not complete",
+                    ),
+                    ("window_clobber", "changed registers: t2 0x1 -> 0x2"),
+                    ("window_stall", "hung: the guest stopped running this code"),
+                ],
+            );
+            swept.0.failure(&["failed at 5 of"]);
+            assert_unharmed(&mut vm);
         }
-        panic!("some instructions were never reached");
+
+        #[test]
+        fn code_that_runs_once_is_swept_from_the_snapshot() {
+            let mut vm = windows(&["--paused", "--cmdline", "rounds=0"]);
+            assert_verdicts(
+                &sweep(&mut vm, "local-software", "once"),
+                &[("window_once", "crashed")],
+            );
+            assert_eq!(vm.qmp().call("query-status", json!({}))["running"], false);
+            vm.cli(&["resume"]);
+            vm.wait().success();
+        }
+
+        #[test]
+        fn a_sweep_that_can_tell_nothing_fails() {
+            let mut vm = windows(&[]);
+            let (outcome, lines) = sweep(&mut vm, "local-high-ras", "sound");
+            let outcome = outcome.failure(&["no instruction was reached"]);
+            let verdict = &lines[&label("sound")].verdict;
+            assert!(verdict.contains("unregistered"), "{outcome}");
+            sweep(&mut vm, "local-software", "nothing*")
+                .0
+                .failure(&["no symbol starts with"]);
+            let ranges = json!([{"address": label("sound"), "length": u64::MAX}]);
+            let refusal = vm.qmp().try_call(
+                "sweep-sse",
+                json!({"event": "local-software", "ranges": ranges}),
+            );
+            assert!(refusal.unwrap_err().desc.contains("262144 bytes"));
+            assert_unharmed(&mut vm);
+
+            let mut vm = Vm::start(&["--paused", "--cmdline", "panic", "--memory", "64M"]);
+            vm.cli(&[
+                "inject",
+                "local-software",
+                "--sweep",
+                "sse_entry",
+                "--timeout",
+                "100s",
+            ])
+            .failure(&["crashes with no event injected"]);
+        }
     }
 }

@@ -8,7 +8,8 @@ use integration::{Vm, json};
 /// The `Seccomp` line of each of the VM's threads, by name.
 fn seccomp_modes(vm: &Vm) -> Vec<(String, String)> {
     let mode = |thread: std::io::Result<fs::DirEntry>| {
-        let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
+        // One that has been joined can linger in the list for a moment.
+        let status = fs::read_to_string(thread.unwrap().path().join("status")).ok()?;
         let field = |name| {
             status
                 .lines()
@@ -17,11 +18,11 @@ fn seccomp_modes(vm: &Vm) -> Vec<(String, String)> {
                 .trim()
                 .to_owned()
         };
-        (field("Name:"), field("Seccomp:"))
+        Some((field("Name:"), field("Seccomp:")))
     };
     fs::read_dir(format!("/proc/{}/task", vm.id()))
         .unwrap()
-        .map(mode)
+        .filter_map(mode)
         .collect()
 }
 

@@ -4,10 +4,10 @@ mod on_server {
     use std::fs::File;
     use std::io::{self, ErrorKind, Write};
     use std::os::fd::AsRawFd;
-    use std::process::{Child, Stdio};
+    use std::process::Stdio;
 
     use integration::{
-        Process, Qmp, Value, eventually, files, hartbreak, json, patience, temp_dir,
+        Direct, Process, Qmp, Value, eventually, files, hartbreak, json, patience, temp_dir,
     };
 
     use crate::{cap, unruly};
@@ -71,14 +71,6 @@ mod on_server {
         vm.wait().success();
     }
 
-    struct KillOnDrop(Child);
-
-    impl Drop for KillOnDrop {
-        fn drop(&mut self) {
-            let _ = (self.0.kill(), self.0.wait());
-        }
-    }
-
     #[test]
     fn not_a_full_pipe_that_takes_both_the_console_and_the_log() {
         let (_unread, mut pipe) = io::pipe().unwrap();
@@ -91,12 +83,11 @@ mod on_server {
         let mut run = hartbreak(&["run", "--cmdline", "act=litter", "--qmp"]);
         run.arg(&socket).args(["--kernel", &files::guest("unruly")]);
         run.stdin(Stdio::null()).stdout(pipe.try_clone().unwrap());
-        let mut vm = KillOnDrop(run.stderr(pipe).spawn().unwrap());
+        let mut vm = Direct(run.stderr(pipe).spawn().unwrap());
         let mut qmp = Qmp::connect(&socket);
         qmp.call("inject-sse", waited_event(0));
         qmp.call("quit", json!({}));
-        eventually("the VM ends", || vm.0.try_wait().unwrap().is_some());
-        assert!(vm.0.wait().unwrap().success());
+        assert!(vm.wait().success());
     }
 
     #[test]

@@ -3,46 +3,16 @@
 mod on_server {
     use std::fs::{self, File};
     use std::io::{Read, Write};
-    use std::os::fd::{AsRawFd, FromRawFd};
+    use std::os::fd::AsRawFd;
     use std::os::unix::process::ExitStatusExt;
-    use std::process::{Child, Command, ExitStatus, Stdio};
-    use std::ptr::{null, null_mut};
+    use std::process::{Command, Stdio};
 
-    use integration::{Qmp, eventually, files, hartbreak, json, run, temp_dir};
+    use integration::{Direct, Qmp, eventually, files, hartbreak, json, run, temp_dir, terminal};
 
     use crate::{keyed, numbered_lines};
 
     fn command() -> Command {
         hartbreak(&["run", "--kernel", &files::guest("devices")])
-    }
-
-    /// A VM whose streams are not the harness's pipes.
-    struct Direct(Child);
-
-    impl Direct {
-        fn wait(&mut self) -> ExitStatus {
-            eventually("it ends", || self.0.try_wait().unwrap().is_some());
-            self.0.wait().unwrap()
-        }
-    }
-
-    impl Drop for Direct {
-        fn drop(&mut self) {
-            let _ = (self.0.kill(), self.0.wait());
-        }
-    }
-
-    /// The keyboard's end of a new terminal, and the program's.
-    fn terminal() -> (File, File) {
-        let (mut outer, mut inner) = (0, 0);
-        // SAFETY: both pointers are to live integers, and the descriptors put there are new.
-        unsafe {
-            assert_eq!(
-                libc::openpty(&raw mut outer, &raw mut inner, null_mut(), null(), null()),
-                0
-            );
-            (File::from_raw_fd(outer), File::from_raw_fd(inner))
-        }
     }
 
     fn modes(terminal: &File) -> [u32; 3] {

@@ -12,8 +12,14 @@ use integration::{Process, TempDir, eventually, files, not_run, temp_dir};
 
 use crate::page::{Page, Step};
 
-/// A guest that prints one of these is up, and would run for ever.
-const UP: [&str; 5] = [": ready", "[ready]", "is stuck", " operations, ", "round 1"];
+/// A guest that prints one of these is up, and would run for ever. Other tests see Linux's boot through.
+const UP: [&str; 5] = [
+    ": ready",
+    "Linux version",
+    "is stuck",
+    " operations, ",
+    "round 1",
+];
 
 /// Somebody at a shell, with at most one VM.
 struct Reader {
@@ -57,7 +63,8 @@ impl Reader {
         if line.starts_with("gdb") {
             // A script stops at its first error, and gdb then fails.
             fs::write(self.folder.path().join("typed"), step.gdb.join("\n")).unwrap();
-            line += " -batch -x typed";
+            // Without its Python modules it starts many times faster on an emulated host.
+            line += " --data-directory=. -batch -x typed";
         }
         let outcome = Process::run(&mut self.shell(&line));
         assert_eq!(outcome.status.code(), Some(status), "{outcome}");
@@ -88,9 +95,7 @@ impl Reader {
 
     fn end_vm(&mut self) {
         if let Some(mut vm) = self.vm.take() {
-            if vm.is_running() {
-                vm.signal(libc::SIGTERM);
-            }
+            vm.try_signal(libc::SIGTERM);
             let outcome = vm.wait();
             // One that was told to quit may have been past catching the signal.
             let late = outcome.status.signal() == Some(libc::SIGTERM);
@@ -124,17 +129,20 @@ mod on_server {
 
     mod as_root {
         mod alone {
-            use super::super::*;
+            /// So that no example's timeout depends on this machine's speed.
+            mod counted {
+                use crate::examples::*;
 
-            #[test]
-            fn the_examples_work() {
-                let linux = Guest::new(DISK, "");
-                let mut pages = Page::all();
-                pages.retain(|page| page.examples.iter().any(|e| e.not_run.is_none()));
-                assert!(pages.iter().any(|page| page.name == "docs/cli.md"));
-                pages.retain(|page| catch_unwind(|| follow(page, &linux)).is_err());
-                let failed: Vec<_> = pages.iter().map(|page| &page.name).collect();
-                assert!(failed.is_empty(), "{failed:?}");
+                #[test]
+                fn the_examples_work() {
+                    let linux = Guest::new(DISK, "");
+                    let mut pages = Page::all();
+                    pages.retain(|page| page.examples.iter().any(|e| e.not_run.is_none()));
+                    assert!(pages.iter().any(|page| page.name == "docs/cli.md"));
+                    pages.retain(|page| catch_unwind(|| follow(page, &linux)).is_err());
+                    let failed: Vec<_> = pages.iter().map(|page| &page.name).collect();
+                    assert!(failed.is_empty(), "{failed:?}");
+                }
             }
         }
     }

@@ -41,7 +41,9 @@ fn check_installed(prefix: &str) {
     for (file, text) in [
         ("man/man1/hartbreak.1.gz", "hartbreak\\-inject(1)"),
         ("man/man1/hartbreak-run.1.gz", "\\-\\-cpus"),
+        ("man/man1/hartbreak-quit.1.gz", "End a VM at once"),
         ("man/man1/hartbreak-bridge-install.1.gz", "as root"),
+        ("hartbreak/guest.elf", "sse_entry"),
         ("zsh/vendor-completions/_hartbreak", "--cpus"),
         ("fish/vendor_completions.d/hartbreak.fish", "-l cpus"),
         ("doc/hartbreak/docs/cli.md", "--cpus"),

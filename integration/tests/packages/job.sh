@@ -2,7 +2,7 @@
 # The main job, with the `hartbreak` on the path: the guest's self-test, and an injected event.
 set -eu
 cd "$(mktemp -d)"
-hartbreak run --cpus 2 --cmdline selftest
+hartbreak run --cpus 2 --cmdline 'selftest injections=40'
 
 mkfifo console
 hartbreak run --cpus 2 --cmdline idle --qmp qmp >console &

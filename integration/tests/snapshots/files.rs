@@ -16,89 +16,6 @@ fn kibibytes(vm: &Vm, field: &str) -> u64 {
 }
 
 #[test]
-fn a_snapshot_is_private_sparse_and_never_replaces_a_file_unasked() {
-    let (slot, mut vm) = (Slot::new(), idle(&["--memory", "8G"]));
-    let page_tables = kibibytes(&vm, "VmPTE");
-    vm.cli(&["snapshot", &slot.path()]).success();
-    // Reading every page would take 16 MiB of them.
-    assert!(kibibytes(&vm, "VmPTE") < page_tables + 1024);
-    let file = fs::metadata(slot.path()).unwrap();
-    assert_eq!(file.mode() & 0o777, 0o600);
-    assert!(file.len() > 8 << 30 && file.blocks() * 512 < 8 << 20);
-
-    for command in ["snapshot", "dump"] {
-        vm.cli(&[command, &slot.path()])
-            .failure(&["exists", "--force"]);
-    }
-    assert_eq!(fs::metadata(slot.path()).unwrap().ino(), file.ino());
-    expect_events(&mut vm);
-}
-
-#[test]
-fn restoring_maps_the_file_and_leaves_it_as_it_was() {
-    let slot = Slot::new();
-    slot.put(&mut idle(&["--memory", "16M"]));
-    let before = fs::read(slot.path()).unwrap();
-    let mut vms = [slot.restore(&[]), slot.restore(&["--verify"])];
-    for vm in &mut vms {
-        expect_events(vm);
-        let maps = fs::read_to_string(format!("/proc/{}/maps", vm.id())).unwrap();
-        assert!(maps.contains(&slot.path()));
-    }
-    run(&["--restore", &slot.path(), "--serial", &slot.path()]).failure(&["damaged"]);
-    assert!(fs::read(slot.path()).unwrap() == before);
-}
-
-#[test]
-fn a_restored_guest_outlives_its_file() {
-    let slot = Slot::new();
-    slot.put(&mut idle(&[]));
-    for harm in ["rm vm.snap", ": > vm.snap", "echo other 1<> vm.snap"] {
-        let mut vm = slot.restore(&["--verify"]);
-        expect_events(&mut vm);
-        on_host(&format!("cd {}; {harm}", slot.beside("")));
-        expect_events(&mut vm);
-        slot.put(&mut vm);
-    }
-    // With a writer there already, nothing can be mapped safely.
-    let writer = File::options().write(true).open(slot.path()).unwrap();
-    let mut vm = slot.restore(&[]);
-    expect_events(&mut vm);
-    writer.set_len(0).unwrap();
-    expect_events(&mut vm);
-}
-
-#[test]
-fn damage_is_refused_by_name() {
-    let slot = Slot::new();
-    slot.put(&mut idle(&["--memory", "16M"]));
-    let good = fs::read(slot.path()).unwrap();
-    let refused = |bytes: &[u8], args: &[&str], words: &[&str]| {
-        fs::write(slot.path(), bytes).unwrap();
-        let outcome = slot
-            .restore(args)
-            .wait()
-            .failure(&["vm.snap"])
-            .failure(words);
-        assert_eq!((outcome.status.code(), &*outcome.stdout), (Some(1), ""));
-    };
-    let flipped = |at: usize| {
-        let mut bytes = good.clone();
-        bytes[at] ^= 2;
-        bytes
-    };
-    refused(
-        &good[..good.len() / 2],
-        &[],
-        &["damaged", "bytes instead of"],
-    );
-    refused(&flipped(good.len() - 100), &[], &["state", "checksum"]);
-    refused(&flipped(0x20_1100), &["--verify"], &["memory", "checksum"]);
-    refused(&flipped(16), &[], &["version 3"]);
-    refused(&fs::read(files::built_in_guest()).unwrap(), &[], &["ELF"]);
-}
-
-#[test]
 fn a_guest_that_may_use_kvms_pmu_is_refused() {
     let (slot, kernel) = (Slot::new(), files::guest("keepsake"));
     let mut vm = Vm::start(&["--kernel", &kernel]);
@@ -121,42 +38,129 @@ fn a_guest_that_may_use_kvms_pmu_is_refused() {
     vm.wait().success();
 }
 
-#[test]
-fn a_disk_is_found_again_and_refused_once_it_has_changed() {
-    let slot = Slot::new();
-    let (disk, copy) = (slot.beside("disk"), slot.beside("copy"));
-    File::create(&disk).unwrap().set_len(1 << 20).unwrap();
-    let mut vm = idle(&["--disk", &disk]);
-    let saved = vm.cli(&["snapshot", &slot.path()]).success();
-    assert!(saved.stdout.contains("stays paused"));
-    assert_eq!(vm.qmp().call("query-status", json!({}))["status"], "paused");
-    drop(vm);
-    on_host(&format!("cp -p {disk} {copy}"));
-    expect_events(&mut slot.restore(&[]));
+mod on_server {
+    use super::*;
 
-    let file = File::options().write(true).open(&disk).unwrap();
-    file.write_all_at(b"x", 900_000).unwrap();
-    slot.restore(&[]).wait().failure(&[&disk, "has changed"]);
-    fs::remove_file(&disk).unwrap();
-    slot.restore(&[]).wait().failure(&[&disk, "--disk"]);
-    expect_events(&mut slot.restore(&["--disk", &copy]));
-}
+    #[test]
+    fn a_snapshot_is_private_sparse_and_never_replaces_a_file_unasked() {
+        let (slot, mut vm) = (Slot::new(), idle(&["--memory", "8G"]));
+        let page_tables = kibibytes(&vm, "VmPTE");
+        vm.cli(&["snapshot", &slot.path()]).success();
+        // Reading every page would take 16 MiB of them.
+        assert!(kibibytes(&vm, "VmPTE") < page_tables + 1024);
+        let file = fs::metadata(slot.path()).unwrap();
+        assert_eq!(file.mode() & 0o777, 0o600);
+        assert!(file.len() > 8 << 30 && file.blocks() * 512 < 8 << 20);
 
-#[test]
-fn the_vm_writes_only_to_an_empty_file_that_it_is_passed() {
-    let (slot, mut vm) = (Slot::new(), idle(&[]));
-    let mut qmp = vm.qmp();
-    fs::write(slot.path(), "precious").unwrap();
-    let file = File::options().write(true).open(slot.path()).unwrap();
-    qmp.call_with_fd("getfd", json!({"fdname": "f"}), &file)
-        .unwrap();
-    let error = qmp.try_call("save-snapshot", json!({"fdname": "f"}));
-    assert!(error.unwrap_err().desc.contains("empty regular file"));
-    let by_path = json!({"paging": false, "protocol": format!("file:{}", slot.path())});
-    let error = qmp.try_call("dump-guest-memory", by_path);
-    assert!(error.unwrap_err().desc.contains("getfd"));
-    assert_eq!(fs::read(slot.path()).unwrap(), b"precious");
-    expect_events(&mut vm);
+        for command in ["snapshot", "dump"] {
+            vm.cli(&[command, &slot.path()])
+                .failure(&["exists", "--force"]);
+        }
+        assert_eq!(fs::metadata(slot.path()).unwrap().ino(), file.ino());
+        expect_events(&mut vm);
+    }
+
+    #[test]
+    fn restoring_maps_the_file_and_leaves_it_as_it_was() {
+        let slot = Slot::new();
+        slot.put(&mut idle(&["--memory", "16M"]));
+        let before = fs::read(slot.path()).unwrap();
+        let mut vms = [slot.restore(&[]), slot.restore(&["--verify"])];
+        for vm in &mut vms {
+            expect_events(vm);
+            let maps = fs::read_to_string(format!("/proc/{}/maps", vm.id())).unwrap();
+            assert!(maps.contains(&slot.path()));
+        }
+        run(&["--restore", &slot.path(), "--serial", &slot.path()]).failure(&["damaged"]);
+        assert!(fs::read(slot.path()).unwrap() == before);
+    }
+
+    #[test]
+    fn a_restored_guest_outlives_its_file() {
+        let slot = Slot::new();
+        slot.put(&mut idle(&[]));
+        for harm in ["rm vm.snap", ": > vm.snap", "echo other 1<> vm.snap"] {
+            let mut vm = slot.restore(&["--verify"]);
+            expect_events(&mut vm);
+            on_host(&format!("cd {}; {harm}", slot.beside("")));
+            expect_events(&mut vm);
+            slot.put(&mut vm);
+        }
+        // With a writer there already, nothing can be mapped safely.
+        let writer = File::options().write(true).open(slot.path()).unwrap();
+        let mut vm = slot.restore(&[]);
+        expect_events(&mut vm);
+        writer.set_len(0).unwrap();
+        expect_events(&mut vm);
+    }
+
+    #[test]
+    fn damage_is_refused_by_name() {
+        let slot = Slot::new();
+        slot.put(&mut idle(&["--memory", "16M"]));
+        let good = fs::read(slot.path()).unwrap();
+        let refused = |bytes: &[u8], args: &[&str], words: &[&str]| {
+            fs::write(slot.path(), bytes).unwrap();
+            let outcome = slot
+                .restore(args)
+                .wait()
+                .failure(&["vm.snap"])
+                .failure(words);
+            assert_eq!((outcome.status.code(), &*outcome.stdout), (Some(1), ""));
+        };
+        let flipped = |at: usize| {
+            let mut bytes = good.clone();
+            bytes[at] ^= 2;
+            bytes
+        };
+        refused(
+            &good[..good.len() / 2],
+            &[],
+            &["damaged", "bytes instead of"],
+        );
+        refused(&flipped(good.len() - 100), &[], &["state", "checksum"]);
+        refused(&flipped(0x20_1100), &["--verify"], &["memory", "checksum"]);
+        refused(&flipped(16), &[], &["version 3"]);
+        refused(&fs::read(files::built_in_guest()).unwrap(), &[], &["ELF"]);
+    }
+
+    #[test]
+    fn a_disk_is_found_again_and_refused_once_it_has_changed() {
+        let slot = Slot::new();
+        let (disk, copy) = (slot.beside("disk"), slot.beside("copy"));
+        File::create(&disk).unwrap().set_len(1 << 20).unwrap();
+        let mut vm = idle(&["--disk", &disk]);
+        let saved = vm.cli(&["snapshot", &slot.path()]).success();
+        assert!(saved.stdout.contains("stays paused"));
+        assert_eq!(vm.qmp().call("query-status", json!({}))["status"], "paused");
+        drop(vm);
+        on_host(&format!("cp -p {disk} {copy}"));
+        expect_events(&mut slot.restore(&[]));
+
+        let file = File::options().write(true).open(&disk).unwrap();
+        file.write_all_at(b"x", 900_000).unwrap();
+        slot.restore(&[]).wait().failure(&[&disk, "has changed"]);
+        fs::remove_file(&disk).unwrap();
+        slot.restore(&[]).wait().failure(&[&disk, "--disk"]);
+        expect_events(&mut slot.restore(&["--disk", &copy]));
+    }
+
+    #[test]
+    fn the_vm_writes_only_to_an_empty_file_that_it_is_passed() {
+        let (slot, mut vm) = (Slot::new(), idle(&[]));
+        let mut qmp = vm.qmp();
+        fs::write(slot.path(), "precious").unwrap();
+        let file = File::options().write(true).open(slot.path()).unwrap();
+        qmp.call_with_fd("getfd", json!({"fdname": "f"}), &file)
+            .unwrap();
+        let error = qmp.try_call("save-snapshot", json!({"fdname": "f"}));
+        assert!(error.unwrap_err().desc.contains("empty regular file"));
+        let by_path = json!({"paging": false, "protocol": format!("file:{}", slot.path())});
+        let error = qmp.try_call("dump-guest-memory", by_path);
+        assert!(error.unwrap_err().desc.contains("getfd"));
+        assert_eq!(fs::read(slot.path()).unwrap(), b"precious");
+        expect_events(&mut vm);
+    }
 }
 
 mod on_plain {
@@ -264,9 +268,10 @@ mod on_plain {
             for kill_client in [true, false] {
                 let args = ["snapshot", &slot.path(), "--force", "--qmp", &socket];
                 let mut client = Process::spawn(&mut hartbreak(&args));
-                let open = format!("ls -l /proc/{}/fd", client.id());
                 eventually("the file is open", || {
-                    on_host(&open).contains(&slot.beside(""))
+                    let open = fs::read_dir(format!("/proc/{}/fd", client.id())).unwrap();
+                    let mut paths = open.flatten().flat_map(|fd| fs::read_link(fd.path()));
+                    paths.any(|path| path.starts_with(slot.beside("")))
                 });
                 if kill_client { &mut client } else { &mut vm }.signal(libc::SIGKILL);
                 assert!(!client.wait().status.success());

@@ -1,4 +1,6 @@
 //! Debian's kernel, saved and restored while it works a disk, and dumped.
+//!
+//! The quick runs are counted, as on a slow machine a nested guest's ticks can take all of its time.
 
 use integration::Vm;
 use integration::linux::{DISK, Guest, Shell, on_host};
@@ -23,14 +25,11 @@ work 0 &
 work 1 &
 "#;
 
-/// On a busy emulated host, the watchdogs would write over the shell's answers.
-const PATIENT: &str = "nowatchdog rcupdate.rcu_cpu_stall_suppress=1";
-
 fn work_through_cycles(cycles: usize) {
     let (guest, slot) = (Guest::new(DISK, WORK), Slot::new());
     let disk = guest.blank_disk("disk", 4);
     let mut vm = guest.start(
-        PATIENT,
+        "",
         &["--cpus", "2", "--disk", &disk, "--disable-ext", "pmu"],
     );
     vm.ready();
@@ -62,11 +61,6 @@ fn work_through_cycles(cycles: usize) {
     );
 }
 
-#[test]
-fn linux_works_its_disk_through_three_cycles() {
-    work_through_cycles(3);
-}
-
 mod long {
     mod on_every_profile {
         #[test]
@@ -76,32 +70,40 @@ mod long {
     }
 }
 
-mod on_server {
-    use std::process::Command;
-
-    use integration::{Process, files};
-
-    use super::*;
-
+mod counted {
     #[test]
-    fn drgn_lists_the_tasks_in_a_dump() {
-        let (guest, slot) = (Guest::new(&[], "sleep 1000 & echo sleeper $!"), Slot::new());
-        let mut vm = guest.start(PATIENT, &["--cpus", "2"]);
-        let sleeper = vm.wait_for("sleeper ").replace("sleeper ", "");
-        vm.ready();
-        vm.sh(&format!(
-            "until grep -q sleep /proc/{sleeper}/comm; do :; done"
-        ));
-        vm.cli(&["dump", &slot.path()]).success();
-        assert_eq!(vm.sh("echo alive"), "alive");
-        drop(vm);
+    fn linux_works_its_disk_through_three_cycles() {
+        super::work_through_cycles(3);
+    }
 
-        let script = files::source("integration/tests/snapshots/tasks.py");
-        let listed = Process::run(Command::new("python3").args([script, slot.path()])).success();
-        let lines: Vec<_> = listed.stdout.lines().collect();
-        assert_eq!(lines[0], files::linux_version());
-        for task in ["1 init", "2 kthreadd", &format!("{sleeper} sleep")] {
-            assert!(lines.contains(&task), "no {task} in {lines:?}");
+    mod on_server {
+        use std::process::Command;
+
+        use integration::{Process, files};
+
+        use super::super::*;
+
+        #[test]
+        fn drgn_lists_the_tasks_in_a_dump() {
+            let (guest, slot) = (Guest::new(&[], "sleep 1000 & echo sleeper $!"), Slot::new());
+            let mut vm = guest.start("", &["--cpus", "2"]);
+            let sleeper = vm.wait_for("sleeper ").replace("sleeper ", "");
+            vm.ready();
+            vm.sh(&format!(
+                "until grep -q sleep /proc/{sleeper}/comm; do :; done"
+            ));
+            vm.cli(&["dump", &slot.path()]).success();
+            assert_eq!(vm.sh("echo alive"), "alive");
+            drop(vm);
+
+            let script = files::source("integration/tests/snapshots/tasks.py");
+            let listed =
+                Process::run(Command::new("python3").args([script, slot.path()])).success();
+            let lines: Vec<_> = listed.stdout.lines().collect();
+            assert_eq!(lines[0], files::linux_version());
+            for task in ["1 init", "2 kthreadd", &format!("{sleeper} sleep")] {
+                assert!(lines.contains(&task), "no {task} in {lines:?}");
+            }
         }
     }
 }

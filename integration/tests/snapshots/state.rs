@@ -91,10 +91,13 @@ mod on_server {
         super::survive("", &["--disable-ext", "aia"]);
     }
 
+    /// On one CPU, since this KVM can lose a register write when a hart's thread moves.
     mod on_linux7 {
-        #[test]
-        fn state_survives_on_a_later_kernel() {
-            super::super::survive("", &[]);
+        mod one_cpu {
+            #[test]
+            fn state_survives_on_a_later_kernel() {
+                crate::state::survive("", &[]);
+            }
         }
     }
 

@@ -33,9 +33,18 @@ fn corrupt_nothing(thousands: u32) {
     }
 }
 
-#[test]
-fn ten_thousand_events_corrupt_nothing() {
-    corrupt_nothing(10);
+mod on_server {
+    #[test]
+    fn ten_thousand_events_corrupt_nothing() {
+        super::corrupt_nothing(10);
+    }
+}
+
+mod on_plain {
+    #[test]
+    fn events_corrupt_nothing() {
+        super::corrupt_nothing(if integration::place::long() { 50 } else { 2 });
+    }
 }
 
 mod bridged {

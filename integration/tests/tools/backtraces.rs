@@ -86,7 +86,12 @@ mod on_server {
         vm.wait_for("is stuck");
         std::fs::remove_file(path("kernel")).unwrap();
         std::fs::copy(files::guest("astray"), path("kernel")).unwrap();
-        backtrace_with(&mut vm, &[], &["wait_for_device"]);
+        // Once it has printed, it is in no callee.
+        eventually("the hart hangs", || {
+            let text = backtrace_with(&mut vm, &[], &["wait_for_device"]);
+            text.lines()
+                .any(|line| line.contains("#0") && line.contains("wait_for_device"))
+        });
 
         let mut qmp = vm.qmp();
         let stvec = qmp.call("query-kernel", json!({}))["trap-vectors"][0]

@@ -8,11 +8,9 @@ mod memory_errors;
 mod profiles;
 mod storms;
 
-use std::fs::File;
 use std::io::Read;
-use std::os::fd::{AsRawFd, FromRawFd};
 
-use integration::{Qmp, Vm, hartbreak, json};
+use integration::{Qmp, Vm, assert_in_order, hartbreak, json, terminal};
 use serde_json::Value;
 
 /// Starts a workload of the built-in guest, and waits for a line of its output.
@@ -32,20 +30,7 @@ fn begin(qmp: &mut Qmp, command: &str, arguments: Value) {
 /// showed, and its status.
 #[track_caller]
 fn interrupt(vm: &Vm, args: &str, progress: &str) -> (String, Option<i32>) {
-    let mut screen = File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/ptmx")
-        .unwrap();
-    // SAFETY: both calls take only numbers, and the descriptor that comes back is new.
-    let terminal = unsafe {
-        libc::unlockpt(screen.as_raw_fd());
-        File::from_raw_fd(libc::ioctl(
-            screen.as_raw_fd(),
-            libc::TIOCGPTPEER,
-            libc::O_RDWR | libc::O_NOCTTY,
-        ))
-    };
+    let (mut screen, terminal) = terminal();
     let mut client = hartbreak(&Vec::from_iter(args.split(' ')))
         .args(["--qmp", &vm.socket()])
         .stdout(terminal.try_clone().unwrap())
@@ -72,15 +57,4 @@ fn share(table: &str, name: &str) -> f64 {
     let line = table.lines().find(|line| line.ends_with(name));
     let line = line.unwrap_or_else(|| panic!("no {name} in {table}"));
     line.split('%').next().unwrap().trim().parse().unwrap()
-}
-
-/// Checks that `text` has these words, in this order.
-#[track_caller]
-fn assert_in_order(text: &str, words: &[&str]) {
-    words
-        .iter()
-        .fold(text, |rest, word| match rest.split_once(word) {
-            Some((_, rest)) => rest,
-            None => panic!("{word:?} is missing or out of order in:\n{text}"),
-        });
 }

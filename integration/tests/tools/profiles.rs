@@ -1,5 +1,6 @@
 use integration::{eventually, json};
 
+use crate::backtraces::backtrace_with;
 use crate::{assert_in_order, begin, share, start};
 
 /// Time is instructions here, which is what the workload's shares are of. In 4,000 samples
@@ -44,34 +45,34 @@ mod counted {
             );
         }
     }
-}
 
-#[test]
-fn idle_harts_are_told_from_busy_ones() {
-    let mut vm = start("2", "hang", "is stuck");
-    for options in [&["-o", "graph.SVG"][..], &["--pc-only"]] {
-        eventually("hart 0 has settled", || {
-            let table = vm
-                .cli(&[&["profile", "--rate", "200", "--duration", "0.3"], options].concat())
-                .stdout;
-            table.contains("hart 0:   0.0% busy 100.0% idle")
-                && table.contains("hart 1: 100.0% busy")
-                && share(&table, "wait_for_device") == 100.0
-        });
+    #[test]
+    fn idle_harts_are_told_from_busy_ones() {
+        let mut vm = start("2", "hang", "is stuck");
+        backtrace_with(&mut vm, &[], &["hart 0: idle"]);
+        for options in [&["-o", "graph.SVG"][..], &["--pc-only"]] {
+            let args = [&["profile", "--rate", "200", "--duration", "0.1"], options].concat();
+            let table = vm.cli(&args).success().stdout;
+            assert_in_order(
+                &table,
+                &["hart 0:   0.0% busy 100.0% idle", "hart 1: 100.0% busy"],
+            );
+            assert_eq!(share(&table, "wait_for_device"), 100.0);
+        }
+        let svg = std::fs::read_to_string(vm.path("graph.SVG")).unwrap();
+        assert_in_order(&svg, &["<svg", "flush_disk_cache (", "</svg>"]);
+        vm.cli(&[
+            "profile",
+            "--hart",
+            "0",
+            "--duration",
+            "50ms",
+            "-o",
+            "graph.SVG",
+        ])
+        .failure(&["no hart was busy"]);
+        assert_eq!(std::fs::read_to_string(vm.path("graph.SVG")).unwrap(), svg);
     }
-    let svg = std::fs::read_to_string(vm.path("graph.SVG")).unwrap();
-    assert_in_order(&svg, &["<svg", "flush_disk_cache (", "</svg>"]);
-    vm.cli(&[
-        "profile",
-        "--hart",
-        "0",
-        "--duration",
-        "50ms",
-        "-o",
-        "graph.SVG",
-    ])
-    .failure(&["no hart was busy"]);
-    assert_eq!(std::fs::read_to_string(vm.path("graph.SVG")).unwrap(), svg);
 }
 
 mod on_server {

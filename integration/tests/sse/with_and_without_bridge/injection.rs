@@ -139,19 +139,29 @@ fn what_cannot_run_says_why_and_runs_once_it_can() {
 
 /// Here the wait is the first that the VMM hears of the hart since it stopped.
 #[test]
-fn a_wait_reports_a_stop_that_kvm_kept_quiet_and_a_handler_that_hangs() {
-    with_puppet(|vm, qmp| {
+fn a_wait_reports_a_stop_that_kvm_kept_quiet() {
+    with_puppet(|_, qmp| {
         let error = why_not(qmp, STOPPED);
         assert!(
             error.contains("hart stopped") && !error.contains("merged"),
             "{error}"
         );
         assert_eq!(local_software(qmp, STOPPED)["state"], "unused");
-
-        let arguments =
-            json!({"event": "local-software", "hart": STUCK, "wait": true, "timeout": 2});
-        let error = qmp.try_call("inject-sse", arguments).unwrap_err().desc;
-        vm.wait_for("local-software on 4");
-        assert!(error.contains("handler still running"), "{error}");
     });
+}
+
+mod on_server {
+    /// Where time is instructions, the handler is sure to be entered before the wait ends.
+    mod counted {
+        use super::super::*;
+
+        #[test]
+        fn a_wait_reports_a_handler_that_hangs() {
+            with_puppet(|vm, qmp| {
+                let error = why_not(qmp, STUCK);
+                assert!(error.contains("handler still running on hart 4"), "{error}");
+                vm.wait_for("local-software on 4");
+            });
+        }
+    }
 }

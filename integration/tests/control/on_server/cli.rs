@@ -86,9 +86,11 @@ fn a_socket_with_no_vm_behind_it_is_named() {
     vm.signal(libc::SIGKILL);
     vm.wait();
     fs::write(vm.path("file"), "").unwrap();
-    for socket in [vm.socket(), vm.path("missing"), vm.path("file")] {
-        let outcome = Process::run(&mut hartbreak(&["status", "--qmp", &socket]));
-        outcome.failure(&[&socket, "is a VM running"]);
+    // Side by side, as each gives a VM a second to appear.
+    let sockets = [vm.socket(), vm.path("missing"), vm.path("file")];
+    let ask = |socket| Process::spawn(hartbreak(&["status", "--qmp"]).arg(socket));
+    for (socket, mut client) in sockets.iter().zip(sockets.each_ref().map(ask)) {
+        client.wait().failure(&[socket, "is a VM running"]);
     }
 }
 
