@@ -124,9 +124,12 @@ fn bad_requests_fail_and_leave_the_image_alone() {
         assert_eq!(request(&board, READ, sector, 512), status);
         assert_eq!(board.drain(0), written);
     }
-    drop(board);
+    assert_eq!(fs::read(&file).unwrap(), [0; 4096]);
+    // Another file, since the first one's thread may keep its lock a moment after the board is gone.
+    let file = zeros(4096);
     let board = attach(&file, ",RO").unwrap();
     assert_ne!(board.read(VIRTIO_BASE + 0x10) & 1 << 5, 0);
+    board.put(DATA, &[7; 512]);
     assert_eq!(request(&board, OUT, 0, 512), 1);
     assert_eq!(fs::read(&file).unwrap(), [0; 4096]);
     board.offer(0, 0, &[(HEADER, 16, 0, 0)]);
