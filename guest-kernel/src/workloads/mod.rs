@@ -75,7 +75,11 @@ const WORKLOADS: &[Workload] = &[
     workload("idle", "quiet", simple::idle),
     workload("demo", "rate ms seconds", demo::run),
     workload("selftest", "only injections", selftest::run),
-    workload("stress", "ops ms seconds storm hotplug", stress::run),
+    workload(
+        "stress",
+        "ops repairs ms seconds storm hotplug",
+        stress::run,
+    ),
     workload("shares", "ms seconds", shares::run),
     workload("profile", "rate ms seconds", shares::profile),
     workload("hang", "watchdog", demo::hang),

@@ -4,7 +4,8 @@ use integration::{Outcome, Vm, json};
 
 use crate::{boot, boot_on_firmware, number_before};
 
-const TEN_MILLION: &str = "stress storm hotplug ops=10000000";
+/// Few switches fall inside an operation, so a fast machine needs more of them for some repairs.
+const TEN_MILLION: &str = "stress storm hotplug ops=10000000 repairs=5";
 
 /// A pass means something only if all that should disturb the operations really happened.
 #[track_caller]
@@ -36,7 +37,7 @@ mod counted {
 
         #[test]
         fn so_do_zabha_and_zacas() {
-            assert_survived(boot(2, "stress storm hotplug ops=1000000"), 1e6);
+            assert_survived(boot(2, "stress storm hotplug ops=1000000 repairs=5"), 1e6);
         }
     }
 }

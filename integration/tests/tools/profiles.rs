@@ -46,12 +46,13 @@ mod counted {
         }
     }
 
+    /// A sample wakes an idle hart, so the rate is low enough that it sleeps again before the next.
     #[test]
     fn idle_harts_are_told_from_busy_ones() {
         let mut vm = start("2", "hang", "is stuck");
         backtrace_with(&mut vm, &[], &["hart 0: idle"]);
         for options in [&["-o", "graph.SVG"][..], &["--pc-only"]] {
-            let args = [&["profile", "--rate", "200", "--duration", "0.1"], options].concat();
+            let args = [&["profile", "--rate", "50", "--duration", "0.1"], options].concat();
             let table = vm.cli(&args).success().stdout;
             assert_in_order(
                 &table,
@@ -65,8 +66,8 @@ mod counted {
             "profile",
             "--hart",
             "0",
-            "--duration",
-            "50ms",
+            "--rate=50",
+            "--duration=50ms",
             "-o",
             "graph.SVG",
         ])

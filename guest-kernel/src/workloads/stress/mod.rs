@@ -35,8 +35,9 @@ per_cpu! {
 }
 
 struct Stress {
-    /// It stops after the round that reaches either.
+    /// It stops after the round that reaches both of these, or the duration.
     operations: u64,
+    repairs: u64,
     duration: Duration,
     storm: bool,
     hotplug: bool,
@@ -46,6 +47,7 @@ pub fn run(options: &Options) -> Result {
     require_sse()?;
     let stress = Stress {
         operations: options.number("ops", u64::MAX)?.unwrap_or(u64::MAX),
+        repairs: options.number("repairs", u64::MAX)?.unwrap_or(0),
         duration: options.duration()?.unwrap_or(Duration::MAX),
         storm: options.flag("storm")?,
         hotplug: options.flag("hotplug")?,
@@ -90,14 +92,15 @@ impl Stress {
         let (began, mut reported, mut operations) = (time::now(), time::now(), 0);
         loop {
             operations += round(operations)?;
-            let done = operations >= self.operations || time::since(began) >= self.duration;
+            let repairs = total(&percpu::REPAIRS);
+            let enough = operations >= self.operations && repairs >= self.repairs;
+            let done = enough || time::since(began) >= self.duration;
             if done || time::since(reported) >= Duration::from_secs(1) {
                 reported = time::now();
                 println!(
-                    "stress: {operations} operations, {} events, {} migrations, {} repairs, {} hotplugs, {} KiB in use",
+                    "stress: {operations} operations, {} events, {} migrations, {repairs} repairs, {} hotplugs, {} KiB in use",
                     total(&EVENTS),
                     total(&sched::MIGRATIONS),
-                    total(&percpu::REPAIRS),
                     HOTPLUGS.load(Relaxed),
                     mm::heap::bytes_in_use() >> 10,
                 );
