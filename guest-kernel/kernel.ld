@@ -8,7 +8,7 @@ SECTIONS {
     .text : { KEEP(*(.text.start)) *(.text .text.*) }
     .rodata : { *(.rodata .rodata.* .srodata .srodata.*) }
 
-    /* Function names, which vmm/build.rs writes here after the link. */
+    /* Function names, which vmm/build/guest.rs writes here after the link. */
     .names : {
         __names_start = .;
         BYTE(0)

@@ -67,8 +67,8 @@ pub fn source(path: &str) -> String {
     format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
-/// The file given with `--OPTION PATH` or `--with OPTION=PATH`, if any.
-pub fn given(option: &str) -> Option<String> {
+/// The file given with `--OPTION PATH`, if any.
+fn given(option: &str) -> Option<String> {
     let path = staged(&format!("given/{option}"));
     fs::exists(&path).unwrap().then_some(path)
 }

@@ -142,18 +142,10 @@ impl Guest {
 pub trait Shell {
     /// Waits for the end of a boot.
     fn ready(&mut self);
-    /// Types a command, and returns its status and its output.
-    fn try_sh(&mut self, command: &str) -> (u8, String);
-    /// Waits for a command that has been typed with [`Process::send`].
-    fn finish(&mut self) -> (u8, String);
-
     /// Types a command that must succeed, and returns its output.
-    #[track_caller]
-    fn sh(&mut self, command: &str) -> String {
-        let (status, output) = self.try_sh(command);
-        assert_eq!(status, 0, "`{command}` failed: {output}");
-        output
-    }
+    fn sh(&mut self, command: &str) -> String;
+    /// Waits for a command that has been typed with [`Process::send`]: its status and its output.
+    fn finish(&mut self) -> (u8, String);
 }
 
 impl Shell for Process {
@@ -163,9 +155,11 @@ impl Shell for Process {
     }
 
     #[track_caller]
-    fn try_sh(&mut self, command: &str) -> (u8, String) {
+    fn sh(&mut self, command: &str) -> String {
         self.send(format!("{command}\n"));
-        self.finish()
+        let (status, output) = self.finish();
+        assert_eq!(status, 0, "`{command}` failed: {output}");
+        output
     }
 
     #[track_caller]

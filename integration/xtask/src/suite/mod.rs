@@ -8,7 +8,7 @@ mod tally;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::panic::resume_unwind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Mutex;
 use std::thread;
@@ -48,9 +48,6 @@ pub struct Suite {
     /// A static riscv64 kvmtool, as a further peer
     #[arg(long, value_name = "PATH")]
     kvmtool: Option<PathBuf>,
-    /// Any other file that a test asks for by name
-    #[arg(long, value_name = "NAME=PATH")]
-    with: Vec<String>,
 }
 
 impl Suite {
@@ -130,15 +127,7 @@ impl Suite {
     }
 
     fn add_given_files(&self, stage: &Stage) -> Result<()> {
-        let mut given = vec![
-            ("sbi-flat", self.sbi_flat.as_deref()),
-            ("kvmtool", self.kvmtool.as_deref()),
-        ];
-        for pair in &self.with {
-            let (name, path) = pair.split_once('=').context("--with takes NAME=PATH")?;
-            given.push((name, Some(Path::new(path))));
-        }
-        for (name, path) in given {
+        for (name, path) in [("sbi-flat", &self.sbi_flat), ("kvmtool", &self.kvmtool)] {
             if let Some(path) = path {
                 stage.add(&format!("given/{name}"), path)?;
             }
