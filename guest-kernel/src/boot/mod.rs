@@ -29,7 +29,7 @@ extern "C" fn boot(hart_id: usize, device_tree: *const u8) -> *const Task {
     // SAFETY: the boot protocol puts a device tree there, and the heap will leave it out.
     let tree = unsafe { Fdt::from_ptr(device_tree) }.expect("a device tree in a1");
     machine::describe(&tree, device_tree as usize);
-    mm::heap::add_free_memory();
+    mm::heap::allow_growth();
     mm::paging::map_kernel();
 
     percpu::create_blocks();

@@ -1,7 +1,9 @@
-//! The heap: all free RAM under a buddy allocator, which touches little of it until it is used.
+//! The heap: a buddy allocator that is given RAM as it runs out.
+//!
+//! It writes a link into each free block. Given all RAM at once, it would make a host clear a huge
+//! page for every one.
 
 use core::alloc::{GlobalAlloc, Layout};
-use core::ops::Range;
 use core::ptr::{self, NonNull};
 
 use buddy_system_allocator::Heap;
@@ -13,17 +15,54 @@ use crate::sync::IrqLock;
 /// What follows the image is free on any machine. This much serves to read the device tree.
 const BOOTSTRAP: usize = 64 * 1024;
 
-struct Allocator(IrqLock<Heap<39>>);
+const HUGE_PAGE: usize = 2 << 20;
+
+struct State {
+    heap: Heap<39>,
+    /// No RAM from here on is in the heap yet.
+    frontier: Option<usize>,
+}
+
+impl State {
+    fn allocate(&mut self, layout: Layout) -> Option<NonNull<u8>> {
+        loop {
+            match self.heap.alloc(layout) {
+                Ok(block) => return Some(block),
+                Err(()) => self.grow(layout.size().max(layout.align()).next_power_of_two())?,
+            }
+        }
+    }
+
+    /// Adds an aligned block of this size if the next stretch of RAM has one, or else that stretch.
+    #[cold]
+    fn grow(&mut self, size: usize) -> Option<()> {
+        let frontier = self.frontier?;
+        let ahead = machine().ram.iter().filter(|ram| ram.end > frontier);
+        let ram = ahead.min_by_key(|ram| ram.start)?;
+        let start = ram.start.max(frontier);
+        let end = start.next_multiple_of(size).saturating_add(size);
+        let end = end.min(ram.end).next_multiple_of(HUGE_PAGE).min(ram.end);
+        // SAFETY: it is the kernel's RAM beyond its image, and the frontier passes it only once.
+        unsafe { self.heap.add_to_heap(start, end) };
+        self.frontier = Some(end);
+        Some(())
+    }
+}
+
+struct Allocator(IrqLock<State>);
 
 #[global_allocator]
-static ALLOCATOR: Allocator = Allocator(IrqLock::new(Heap::new()));
+static ALLOCATOR: Allocator = Allocator(IrqLock::new(State {
+    heap: Heap::new(),
+    frontier: None,
+}));
 
 // SAFETY: the buddy allocator keeps the contract, and the lock serialises it.
 unsafe impl GlobalAlloc for Allocator {
     #[inline(never)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         loop {
-            let block = self.0.lock().alloc(layout);
+            let block = self.0.lock().allocate(layout);
             let block = block.map_or(ptr::null_mut(), NonNull::as_ptr);
             // A block on a retired page stays allocated for ever.
             if block.is_null()
@@ -37,32 +76,28 @@ unsafe impl GlobalAlloc for Allocator {
     #[inline(never)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         if let Some(block) = NonNull::new(block) {
-            self.0.lock().dealloc(block, layout);
+            self.0.lock().heap.dealloc(block, layout);
         }
     }
 }
 
-fn bootstrap_range() -> Range<usize> {
-    linker_symbol!(__image_end)..linker_symbol!(__image_end) + BOOTSTRAP
-}
-
-fn add(free: Range<usize>) {
-    if !free.is_empty() {
-        // SAFETY: the two callers, each run once, pass RAM that is neither the image nor reserved.
-        unsafe { ALLOCATOR.0.lock().add_to_heap(free.start, free.end) };
-    }
-}
-
 pub fn bootstrap() {
-    add(bootstrap_range());
+    let start = linker_symbol!(__image_end);
+    // SAFETY: it is RAM that is neither the image nor reserved, and this runs once.
+    unsafe {
+        ALLOCATOR
+            .0
+            .lock()
+            .heap
+            .add_to_heap(start, start + BOOTSTRAP)
+    };
 }
 
-pub fn add_free_memory() {
-    for ram in &machine().ram {
-        add(ram.start.max(bootstrap_range().end)..ram.end);
-    }
+/// Lets the heap grow into the RAM that the device tree names.
+pub fn allow_growth() {
+    ALLOCATOR.0.lock().frontier = Some(linker_symbol!(__image_end) + BOOTSTRAP);
 }
 
 pub fn bytes_in_use() -> usize {
-    ALLOCATOR.0.lock().stats_alloc_actual()
+    ALLOCATOR.0.lock().heap.stats_alloc_actual()
 }
