@@ -29,10 +29,10 @@ pub struct Artifact {
 /// Runs `cargo ARGS` in the workspace, and returns its messages.
 fn cargo(args: &[&str]) -> Result<Vec<Value>> {
     let mut cargo = toolchain::cargo()?;
-    cargo.current_dir(workspace()).args(args);
-    let messages = cargo
-        .arg("--message-format=json-render-diagnostics")
-        .read()?;
+    let (command, rest) = args.split_at(1);
+    let format = "--message-format=json-render-diagnostics";
+    cargo.current_dir(workspace()).args(command).arg(format);
+    let messages = cargo.args(rest).read()?;
     let messages: Result<_, _> = messages.lines().map(serde_json::from_str).collect();
     Ok(messages?)
 }

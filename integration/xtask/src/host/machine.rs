@@ -57,6 +57,9 @@ pub struct Machine {
     /// How much memory [default: 2G]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<String>,
+    /// Further arguments for the emulator.
+    #[arg(skip)]
+    pub extra: Vec<String>,
 }
 
 impl Machine {
@@ -68,6 +71,7 @@ impl Machine {
         qemu.args(["-M", board, "-cpu", cpu, "-smp", &cpus.to_string()]);
         qemu.args(["-m", self.memory.as_deref().unwrap_or("2G")]);
         qemu.arg("-bios").arg(firmware).arg("-kernel").arg(kernel);
+        qemu.args(&self.extra);
         if self.counted {
             qemu.args(["-icount", "shift=0,sleep=off"]);
         }

@@ -75,7 +75,7 @@ pub fn places(path: &str, kind: Kind) -> Vec<Place> {
                     profile,
                     counted,
                     cpus: (within("one_cpu") && !counted).then_some(1),
-                    memory: None,
+                    ..Machine::default()
                 };
                 places.extend(bridges.iter().map(|&bridge| {
                     let machine = machine.clone();
