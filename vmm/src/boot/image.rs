@@ -49,6 +49,8 @@ pub struct Image {
     pub entry: u64,
     /// The end of all that the kernel occupies, BSS included.
     pub end: u64,
+    /// The same, with what the kernel reserves behind that.
+    pub reserved_end: u64,
 }
 
 impl Image {
@@ -81,6 +83,7 @@ impl Image {
             segments: vec![all],
             entry: KERNEL_BASE,
             end,
+            reserved_end: end,
         }
     }
 
@@ -98,7 +101,10 @@ impl Image {
         }
         let image_size = u64::from_le_bytes(head.as_chunks().0[2]);
         let end = KERNEL_BASE.saturating_add(image_size.max(source.len()));
-        Ok(Self::whole(source, megapage_end(end)))
+        Ok(Self {
+            reserved_end: megapage_end(end),
+            ..Self::whole(source, end)
+        })
     }
 
     fn elf(source: &Source, head: &[u8]) -> Result<Self, Problem> {
@@ -160,7 +166,8 @@ impl Image {
         Ok(Self {
             segments,
             entry,
-            end: if movable { megapage_end(end) } else { end },
+            end,
+            reserved_end: if movable { megapage_end(end) } else { end },
         })
     }
 }

@@ -202,7 +202,7 @@ impl Boot {
         let initrd_len = self.initrd.as_ref().map_or(0, |initrd| initrd.0.len());
         let initrd_room = initrd_len.next_multiple_of(PAGE_SIZE);
         let fdt_room = fdt::size_bound(platform, &self.cmdline).next_multiple_of(PAGE_SIZE);
-        let least_end = image.end.saturating_add(initrd_room + fdt_room);
+        let least_end = image.reserved_end.saturating_add(initrd_room + fdt_room);
         let free_end = ras_base(ram_end);
         if least_end > free_end {
             return Err(Error::TooLittleMemory {
