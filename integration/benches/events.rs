@@ -2,6 +2,7 @@
 
 #![cfg(target_arch = "riscv64")]
 
+use std::fs;
 use std::process::Command;
 
 use integration::place::{bridged, transports};
@@ -67,9 +68,7 @@ fn calls_and_events() {
             "self-inject",
         );
         event.at_most_counted(target);
-        table
-            .row("added by the sandbox", 100.0 * (sandboxed / one - 1.0), "%")
-            .at_most_counted(20.0);
+        sandbox_row(&mut table, one, sandboxed);
         let many = measure(transport, "self-inject", &["--no-sandbox", "--cpus", "32"])
             .figure("self-inject");
         table
@@ -102,6 +101,26 @@ fn samples(source: &str) {
             .at_most_counted(5.0);
         table.print();
     }
+}
+
+/// Debian interprets seccomp filters, where many hosts compile them.
+fn sandbox_with_jit() {
+    const SWITCH: &str = "/proc/sys/net/core/bpf_jit_enable";
+    let was = fs::read_to_string(SWITCH).unwrap();
+    fs::write(SWITCH, "1").unwrap();
+    let mut table = Table::new("Self-inject and complete, with the host's BPF JIT on");
+    for transport in transports() {
+        let label = format!("by the {transport} ID");
+        let (_, [open, sandboxed]) = row(&mut table, &label, transport, "self-inject");
+        sandbox_row(&mut table, open, sandboxed);
+    }
+    fs::write(SWITCH, was).unwrap();
+    table.print();
+}
+
+fn sandbox_row(table: &mut Table, open: f64, sandboxed: f64) {
+    let share = 100.0 * (sandboxed / open - 1.0);
+    (table.row("added by the sandbox", share, "%")).at_most_counted(20.0);
 }
 
 /// Guest exits and system calls, which carry over to hardware as instruction counts do not.
@@ -161,6 +180,11 @@ mod with_and_without_bridge {
         }
 
         mod counted {
+            #[test]
+            fn sandbox_with_jit() {
+                crate::sandbox_with_jit();
+            }
+
             #[test]
             fn exits_and_system_calls() {
                 crate::exits_and_system_calls();

@@ -36,7 +36,7 @@ fn main() {
     }
     .write();
 
-    let rounds = boot::number("rounds", 1000);
+    let rounds = boot::number("rounds", 5000);
     let report = |name, cost: &dyn Fn(u64) -> u64| {
         if boot::option("only").is_none_or(|only| only == name) {
             cost(rounds / 10 + 1);
@@ -53,8 +53,8 @@ fn main() {
     if boot::number("samples", 1) != 0 {
         pmu::share_snapshot().unwrap();
         COUNTER.store(Counter::new(pmu::event::CYCLES).unwrap().0, Relaxed);
-        report("overflow", &|rounds| overflow(rounds.div_ceil(5)));
-        report("linux-sample", &|rounds| linux_sample(rounds.div_ceil(5)));
+        report("overflow", &|rounds| overflow(rounds.div_ceil(25)));
+        report("linux-sample", &|rounds| linux_sample(rounds.div_ceil(25)));
     }
 }
 
@@ -85,26 +85,30 @@ fn self_inject(rounds: u64) -> u64 {
     cost
 }
 
-/// The time that each overflow adds to `work`, which arms the counter with the period it is given.
-fn cost_of_sampling(handler: sse::Handler, work: impl Fn(u64)) -> u64 {
+/// The time that each overflow adds to spinning for `instructions` after each of `starts` starts of
+/// the counter.
+fn cost_of_sampling(handler: sse::Handler, starts: u64, instructions: u64) -> u64 {
+    let time_with = |period| {
+        let once = |_| {
+            counter().arm(period).unwrap();
+            let time = time::measure(|| time::spin(instructions));
+            counter().stop(0).unwrap();
+            time
+        };
+        (0..starts).map(once).sum::<u64>()
+    };
     sse::listen(EventId::PMU_OVERFLOW, handler);
-    let quiet = time::measure(|| work(NEVER));
-    let sampled = time::measure(|| work(PERIOD));
+    let (quiet, sampled) = (time_with(NEVER), time_with(PERIOD));
     sse::forget(EventId::PMU_OVERFLOW);
     let samples = HANDLED.swap(0, Relaxed);
     assert_ne!(samples, 0, "no overflow arrived");
     sampled.saturating_sub(quiet) / samples
 }
 
-/// From the overflow through an empty handler and back.
+/// From the overflow through an empty handler and back. The counter stops before a second period
+/// is over, as a profiler's does.
 fn overflow(rounds: u64) -> u64 {
-    cost_of_sampling(count, |period| {
-        for _ in 0..rounds {
-            counter().arm(period).unwrap();
-            time::spin(2 * PERIOD);
-            counter().stop(0).unwrap();
-        }
-    })
+    cost_of_sampling(count, rounds, PERIOD * 3 / 2)
 }
 
 /// The same with the calls that Linux's handler makes: attribute read, counter stop and restart.
@@ -114,9 +118,5 @@ fn linux_sample(rounds: u64) -> u64 {
         counter().reload(PERIOD);
         count(frame);
     };
-    cost_of_sampling(handler, |period| {
-        counter().arm(period).unwrap();
-        time::spin(rounds * PERIOD);
-        counter().stop(0).unwrap();
-    })
+    cost_of_sampling(handler, 1, rounds * PERIOD)
 }
