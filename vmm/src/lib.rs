@@ -13,6 +13,7 @@ pub mod log;
 pub mod options;
 pub mod output;
 pub mod paging;
+pub mod progress;
 pub mod qmp;
 pub mod ras;
 pub mod snapshot;

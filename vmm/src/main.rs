@@ -24,7 +24,9 @@ extern "C" fn main() -> std::ffi::c_int {
         {
             libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
         }
+        // A write to a closed pipe, or past RLIMIT_FSIZE, then merely fails.
         libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
         // Harts hardly allocate, and an arena for each would cost more than it saves.
         #[cfg(target_env = "gnu")]
         libc::mallopt(libc::M_ARENA_MAX, 1);

@@ -159,7 +159,9 @@ fn run_hart(sse: &Sse<Harts>, hart: usize, script: &[Step]) {
             call(sse, hart, &mut cpu, function, args)
         };
         if let Some(event) = handlers.pop() {
-            assert_eq!(call(Function::Complete, [0; 2]), Reply::Resumed(event));
+            let reply = call(Function::Complete, [0; 2]);
+            due = reply != Reply::Resumed { event, more: false };
+            assert_eq!(reply, Reply::Resumed { event, more: due });
             continue;
         }
         match script.next() {

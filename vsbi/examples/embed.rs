@@ -115,6 +115,7 @@ fn main() {
 
     // The handler completes, and the hart is as it was.
     let reply = ecall(&mut hart, Function::Complete, [0; 3]);
-    assert_eq!((reply, &hart), (Reply::Resumed(EVENT), &interrupted));
+    assert!(matches!(reply, Reply::Resumed { event: EVENT, .. }));
+    assert_eq!(hart, interrupted);
     println!("resumed at {:#x}", hart.get(Reg::Pc));
 }

@@ -4,6 +4,7 @@ use crate::abi::{Error, SbiResult};
 
 /// An SBI call's function ID and arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub struct Call {
     /// `a6`
     pub function: u64,
@@ -40,6 +41,12 @@ pub mod sstatus {
     pub const SPELP: u64 = 1 << 23;
     /// A further trap would be a double trap (Ssdbltrp).
     pub const SDT: u64 = 1 << 24;
+
+    /// What a trap makes of `old`, if it comes from supervisor mode or not.
+    pub const fn after_trap(old: u64, from_supervisor: bool) -> u64 {
+        let were_on = if old & SIE == 0 { 0 } else { SPIE };
+        old & !(SIE | SPIE | SPP) | were_on | if from_supervisor { SPP } else { 0 }
+    }
 }
 
 /// The registers of a hart that is not running. The hart has no H extension.

@@ -75,6 +75,14 @@ mod on_server {
         assert!(fs::read(slot.path()).unwrap() == before);
     }
 
+    /// A hart that makes standard calls has a signal mask of its own, and the writer causes a signal.
+    mod bridged {
+        #[test]
+        fn a_restored_guest_outlives_its_file() {
+            super::a_restored_guest_outlives_its_file();
+        }
+    }
+
     #[test]
     fn a_restored_guest_outlives_its_file() {
         let slot = Slot::new();

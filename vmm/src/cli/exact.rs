@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Result, Target, print, progress};
+use super::{Result, Target, job, print};
 use crate::instruction::Instruction;
 use crate::qmp::exact::{CodeRange, Finding, InjectAt, InjectedAt, Sweep, Swept, Verdict};
 use crate::qmp::schema::EventName;
@@ -100,7 +100,7 @@ impl Exact {
             };
             ranges.extend(matching(&symbols, name.trim())?.into_iter().map(range));
         }
-        let job_id = Some(progress::job_id());
+        let job_id = Some(job::new_id());
         let arguments = Sweep {
             event,
             ranges,
@@ -111,7 +111,7 @@ impl Exact {
         let Swept {
             instructions,
             cut_short,
-        } = progress::follow(vm, &mut client, "sweep-sse", arguments, |at| {
+        } = job::follow(vm, &mut client, "sweep-sse", arguments, |at| {
             format!("{} of {} instructions tried", at.done, at.total)
         })?;
         print(&listing(&symbols, &instructions))?;

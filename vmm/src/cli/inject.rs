@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::exact::{Common, Exact};
-use super::{Result, Target, print, progress, storm};
+use super::{Result, Target, job, print, storm};
 use crate::qmp::schema::{self, EventName, InjectStatus, Injected};
 use crate::qmp::tools::{MemoryError, Severity, Storm};
 use crate::units;
@@ -115,7 +115,7 @@ impl Inject {
             });
         }
         if let Some(count) = self.count {
-            let (rate, job_id) = (*rate, Some(progress::job_id()));
+            let (rate, job_id) = (*rate, Some(job::new_id()));
             return storm::run(
                 vm,
                 Storm {

@@ -3,10 +3,9 @@
 mod backtrace;
 mod exact;
 mod inject;
-mod meter;
+mod job;
 mod new_file;
 mod profile;
-mod progress;
 mod snapshot;
 mod status;
 mod storm;
@@ -19,7 +18,6 @@ use clap::Parser;
 use crate::options::{BridgeAction, RunOptions};
 use crate::qmp::{Client, ClientError};
 use crate::{log, vm};
-pub use meter::Meter;
 
 /// Any error ends the program with its message, so commands need not tell them apart.
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;

@@ -7,7 +7,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::new_file::NewFile;
-use super::{Meter, Result, Target, print};
+use super::{Result, Target, print};
+use crate::progress::Meter;
 use crate::qmp::Client;
 use crate::qmp::files::{DumpGuestMemory, PROGRESS_EVENT, SaveSnapshot, Written};
 

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use super::{Result, Target, print, progress};
+use super::{Result, Target, job, print};
 use crate::qmp::tools::{Percentiles, Storm, StormReport};
 
 pub fn run(vm: &Target, storm: Storm) -> Result {
-    let report: StormReport =
-        progress::follow(vm, &mut vm.connect()?, "inject-storm", &storm, |at| {
-            format!("{} of {} raised", at.done, at.total)
-        })?;
+    let report: StormReport = job::follow(vm, &mut vm.connect()?, "inject-storm", &storm, |at| {
+        format!("{} of {} raised", at.done, at.total)
+    })?;
     let StormReport {
         raised,
         delivered,

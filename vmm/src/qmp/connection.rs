@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use event_manager::EventSet;
 use serde::Serialize;
-use serde_json::{Serializer, Value};
+use serde_json::Serializer;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use super::framing::is_blank;
@@ -131,7 +131,7 @@ impl Connection {
         message
     }
 
-    pub fn send(&mut self, message: &Value) {
+    pub fn send(&mut self, message: &impl Serialize) {
         if self.gone {
             return;
         }
@@ -204,7 +204,7 @@ mod tests {
     fn a_client_that_never_reads_its_events_is_let_go_at_the_limit() {
         let (ours, _theirs) = UnixStream::pair().unwrap();
         ours.set_nonblocking(true).unwrap();
-        let (mut connection, event) = (Connection::new(ours), "x".repeat(1 << 16).into());
+        let (mut connection, event) = (Connection::new(ours), "x".repeat(1 << 16));
         let dropped = (0..1000).position(|_| {
             connection.send(&event);
             connection.drop_if_stuck()

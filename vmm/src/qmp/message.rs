@@ -94,6 +94,14 @@ pub fn version() -> Value {
 pub(super) struct Ascii;
 
 impl serde_json::ser::Formatter for Ascii {
+    /// In JSON, all that is not ASCII is inside a string.
+    fn write_raw_fragment<W>(&mut self, writer: &mut W, json: &str) -> io::Result<()>
+    where
+        W: ?Sized + io::Write,
+    {
+        self.write_string_fragment(writer, json)
+    }
+
     fn write_string_fragment<W>(&mut self, writer: &mut W, text: &str) -> io::Result<()>
     where
         W: ?Sized + io::Write,
@@ -113,17 +121,22 @@ pub(super) fn greeting() -> Value {
     json!({"QMP": {"version": version(), "capabilities": []}})
 }
 
-pub(super) fn reply(id: Option<Value>, result: Result<Value, Error>) -> Value {
-    let outcome = match result {
-        Ok(value) => ("return".to_owned(), value),
-        Err(error) => ("error".to_owned(), json!(error)),
+#[derive(Serialize)]
+pub(super) struct Reply<T> {
+    #[serde(rename = "return", skip_serializing_if = "Option::is_none")]
+    value: Option<T>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Error>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<Value>,
+}
+
+pub(super) fn reply<T>(id: Option<Value>, result: Result<T, Error>) -> Reply<T> {
+    let (value, error) = match result {
+        Ok(value) => (Some(value), None),
+        Err(error) => (None, Some(error)),
     };
-    Value::Object(
-        [outcome]
-            .into_iter()
-            .chain(id.map(|id| ("id".to_owned(), id)))
-            .collect(),
-    )
+    Reply { value, error, id }
 }
 
 pub(super) fn event(name: &str, data: Option<Value>) -> Value {
@@ -142,9 +155,13 @@ mod tests {
 
     #[test]
     fn all_that_is_sent_is_ascii() {
-        let (message, mut sent) = (json!({"é": "a\"😀"}), Vec::new());
+        let raw = serde_json::value::to_raw_value(&json!({"é": "a\"😀"})).unwrap();
+        let (message, mut sent) = (reply(Some(json!("é")), Ok(raw)), Vec::new());
         let mut serializer = serde_json::Serializer::with_formatter(&mut sent, Ascii);
         message.serialize(&mut serializer).unwrap();
-        assert_eq!(sent, br#"{"\u00e9":"a\"\ud83d\ude00"}"#);
+        assert_eq!(
+            sent,
+            br#"{"return":{"\u00e9":"a\"\ud83d\ude00"},"id":"\u00e9"}"#
+        );
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::connection::Connection;
@@ -90,7 +90,7 @@ impl Server {
         self.clients.values().any(Connection::has_work)
     }
 
-    pub fn reply(&mut self, caller: Caller, result: Result<Value, Error>) {
+    pub fn reply(&mut self, caller: Caller, result: Result<impl Serialize, Error>) {
         if let Some(connection) = self.clients.get_mut(&caller.client) {
             connection.busy = false;
             connection.send(&message::reply(caller.id, result));
@@ -167,7 +167,7 @@ impl Server {
             let error = Error::new(format!(
                 "{MAX_CLIENTS} clients are connected already; close one"
             ));
-            return connection.send(&message::reply(None, Err(error)));
+            return connection.send(&message::reply::<()>(None, Err(error)));
         }
         connection.send(&message::greeting());
         self.accepted += 1;

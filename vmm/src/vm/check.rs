@@ -40,7 +40,7 @@ fn try_kvm() -> Result<(Instance, usize), Error> {
     let (instance, mut vcpus) = Instance::new(&kvm, &ram, 1, &[])?;
     vcpus[0].set(RegId::PC, RAM_BASE)?;
     match vcpus[0].run([0; 3])? {
-        Exit::Sbi(_) => Ok((instance, kvm.get_max_vcpus())),
+        Exit::Sbi => Ok((instance, kvm.get_max_vcpus())),
         exit => Err(broken(&format!("ended with {exit:?}"))),
     }
 }

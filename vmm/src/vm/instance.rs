@@ -30,7 +30,7 @@ impl Instance {
         harts: usize,
         hidden: &[&str],
     ) -> Result<(Self, Vec<Vcpu>), kvm::Error> {
-        let vm = kvm.create_vm().doing("create a VM")?;
+        let vm = kvm::create_vm(kvm)?;
         // SAFETY: RAM is never unmapped, and we access it only as guest memory.
         unsafe { kvm::map_memory(&vm, 0, layout::RAM_BASE, ram.host_address(), ram.bytes) }?;
         let vcpus = (0..harts)

@@ -147,52 +147,31 @@ impl<'a> Machine<'a> {
         self.shared.links().len()
     }
 
-    /// Runs `request` on a hart's own thread, and waits for it.
-    pub fn on_hart<T: Send + 'static>(
-        &self,
-        hart: usize,
-        request: impl FnOnce(&mut Hart) -> T + Send + 'static,
-    ) -> T {
-        self.shared.link(hart).post(request).wait()
-    }
-
-    /// The same on every hart at once. The results come in hart order.
-    pub fn on_all<T: Send + 'static>(
-        &self,
-        request: impl FnOnce(&mut Hart) -> T + Send + Clone + 'static,
-    ) -> Vec<T> {
-        let replies: Vec<_> = self
-            .shared
-            .links()
-            .iter()
-            .map(|link| link.post(request.clone()))
-            .collect();
-        replies.into_iter().map(hart::Reply::wait).collect()
-    }
-
     /// Has every hart tell the SSE model whether it is stopped.
     pub fn refresh(&self) {
-        self.on_all(|_| ());
+        self.shared.on_all(|_| ());
     }
 
     /// Stops the harts, the devices and the guest's clock.
     pub fn pause(&mut self) -> Result<(), Error> {
         if self.paused_at.is_none() {
-            self.on_all(Hart::pause);
+            self.shared.on_all(Hart::pause);
             self.shared.devices.pause();
-            self.paused_at =
-                Some(self.on_hart(0, |hart| hart.registers.settled()?.get(RegId::TIME))?);
+            self.paused_at = Some(
+                self.shared
+                    .on_hart(0, |hart| hart.registers.settled()?.get(RegId::TIME))?,
+            );
         }
         Ok(())
     }
 
     pub fn resume(&mut self) -> Result<(), Error> {
         if let Some(time) = self.paused_at.take() {
-            self.on_hart(0, move |hart| {
+            self.shared.on_hart(0, move |hart| {
                 hart.registers.settled()?.set(RegId::TIME, time)
             })?;
             self.shared.devices.resume();
-            self.on_all(Hart::resume);
+            self.shared.on_all(Hart::resume);
         }
         Ok(())
     }
@@ -223,7 +202,8 @@ impl<'a> Machine<'a> {
         let marker = instance.marker;
         self.instance.replace(instance);
         for (index, vcpu) in vcpus.into_iter().enumerate() {
-            self.on_hart(index, move |hart| hart.replace_vcpu(vcpu, marker));
+            self.shared
+                .on_hart(index, move |hart| hart.replace_vcpu(vcpu, marker));
         }
         sse.reset();
         self.mark_stopped_harts();
@@ -243,7 +223,7 @@ impl<'a> Machine<'a> {
     pub fn end(mut self, patience: Option<Duration>) -> bool {
         // A hart that is still running may be waiting for another, so none ends before all pause.
         if self.hart_count() > 1 {
-            self.on_all(Hart::pause);
+            self.shared.on_all(Hart::pause);
         }
         self.shared
             .links()

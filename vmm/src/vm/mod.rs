@@ -70,6 +70,13 @@ pub enum Error {
 
 /// Runs a VM until it ends.
 pub fn run(options: &RunOptions) -> Result<Ending, Error> {
+    // glibc would raise this limit when a snapshot's buffers are freed, and put the next ones in
+    // the heap, whose pages then stay resident for the few small blocks that land among them.
+    // SAFETY: it takes no pointer.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 64 << 10);
+    }
     let open = |path| state::Origin::open(path, options);
     let (origin, restored) = options.restore.as_deref().map(open).transpose()?.unzip();
     let options = restored.as_ref().unwrap_or(options);

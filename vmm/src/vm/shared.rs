@@ -9,7 +9,7 @@ use vsbi::sse::{Host, Notice, Sse};
 
 use super::bridge::Lease;
 use super::debug::Breakpoints;
-use super::hart::{Link, RollCall};
+use super::hart::{Hart, Link, Reply, RollCall};
 use super::ram::Ram;
 use super::reports::{Report, Reports};
 use super::stopwatch::{Stopwatch, Stopwatches};
@@ -41,6 +41,28 @@ impl Shared {
 
     pub fn link(&self, hart: usize) -> &Link {
         &self.links()[hart]
+    }
+
+    /// Runs `request` on a hart's own thread, and waits for it.
+    pub fn on_hart<T: Send + 'static>(
+        &self,
+        hart: usize,
+        request: impl FnOnce(&mut Hart) -> T + Send + 'static,
+    ) -> T {
+        self.link(hart).post(request).wait()
+    }
+
+    /// The same on every hart at once. The results come in hart order.
+    pub fn on_all<T: Send + 'static>(
+        &self,
+        request: impl FnOnce(&mut Hart) -> T + Send + Clone + 'static,
+    ) -> Vec<T> {
+        let replies: Vec<_> = self
+            .links()
+            .iter()
+            .map(|link| link.post(request.clone()))
+            .collect();
+        replies.into_iter().map(Reply::wait).collect()
     }
 
     pub fn roll_call(&self) -> &RollCall {
@@ -136,6 +158,19 @@ impl Harts {
             stopwatches: Stopwatches::default(),
         }
     }
+
+    #[inline(never)]
+    fn pass_on(&self, notice: Notice) {
+        if let Some(trace) = &self.trace {
+            trace.notice(notice);
+        }
+        if self.watchers.load(Ordering::SeqCst) > 0 {
+            self.stopwatches.note(notice);
+            if let Notice::Ended { ticket, outcome } = notice {
+                self.reports.send(Report::Ended(ticket, outcome));
+            }
+        }
+    }
 }
 
 impl Host for Harts {
@@ -145,16 +180,10 @@ impl Host for Harts {
         self.links[hart].ring(Reason::Event);
     }
 
-    #[inline]
+    #[inline(always)]
     fn observe(&self, notice: Notice) {
-        if let Some(trace) = &self.trace {
-            trace.notice(notice);
-        }
-        if self.watchers.load(Ordering::SeqCst) > 0 {
-            self.stopwatches.note(notice);
-            if let Notice::Ended { ticket, outcome } = notice {
-                self.reports.send(Report::Ended(ticket, outcome));
-            }
+        if self.trace.is_some() || self.watchers.load(Ordering::SeqCst) > 0 {
+            self.pass_on(notice);
         }
     }
 
@@ -171,6 +200,7 @@ impl<T> vsbi::sse::Lock<T> for Lock<T> {
         Self(Mutex::new(value))
     }
 
+    #[inline(always)]
     fn lock(&self) -> impl DerefMut<Target = T> {
         lock(&self.0)
     }

@@ -41,7 +41,7 @@ impl Trace {
         }
         let result = match reply {
             Reply::Return(result) => outcome(result),
-            Reply::Resumed(event) => format!("completed {event}, resuming at {next_pc:#x}"),
+            Reply::Resumed { event, .. } => format!("completed {event}, resuming at {next_pc:#x}"),
         };
         let (name, arguments) = (name(function, call), arguments.join(", "));
         self.line(

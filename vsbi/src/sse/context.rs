@@ -2,7 +2,7 @@
 //! and "Software Event Completion").
 
 use crate::abi::sse::flags;
-use crate::platform::sstatus::{SDT, SIE, SPELP, SPIE, SPP};
+use crate::platform::sstatus::{SDT, SIE, SPELP, SPIE, SPP, after_trap};
 use crate::platform::{Reg, Registers};
 
 /// The flags that stand for `sstatus` bits. The `hstatus` ones are stored and mean nothing.
@@ -23,6 +23,7 @@ pub(super) struct Interrupted {
 }
 
 /// Sends the hart to `entry_pc` as a trap would, and returns what [`resume`] needs.
+#[inline(always)]
 pub(super) fn enter(
     regs: &mut impl Registers,
     hart: usize,
@@ -38,9 +39,8 @@ pub(super) fn enter(
         a6: regs.get(Reg::A6),
         a7: regs.get(Reg::A7),
     };
-    let mut status = old & !(SIE | SPELP) | regs.optional_sstatus_bits() & SDT;
-    status = with(status, SPP, regs.get(Reg::Mode) != 0);
-    status = with(status, SPIE, old & SIE != 0);
+    let status = after_trap(old, regs.get(Reg::Mode) != 0);
+    let status = status & !SPELP | regs.optional_sstatus_bits() & SDT;
     let pc = regs.get(Reg::Pc);
     regs.set(Reg::Sepc, pc);
     regs.set(Reg::Sstatus, status);
@@ -52,6 +52,7 @@ pub(super) fn enter(
 }
 
 /// Returns as `sret` would, to the live `sepc` and `sstatus`, and puts back what entry overwrote.
+#[inline(always)]
 pub(super) fn resume(regs: &mut impl Registers, saved: &Interrupted) {
     let old = regs.get(Reg::Sstatus);
     let present = SPP | SPIE | regs.optional_sstatus_bits();

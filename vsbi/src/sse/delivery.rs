@@ -9,13 +9,18 @@ use crate::platform::{Reg, Registers};
 impl<H: Host> Sse<H> {
     /// The delivery point. Enters the most urgent event that `hart` can take now, if there is one.
     /// The hart's own thread calls it after every SSE call and every kick.
+    #[inline(always)]
     pub fn deliver(&self, hart: usize, regs: &mut impl Registers) -> Option<EventId> {
         let mut local = self.harts[hart].lock();
         if !local.look_at_globals {
             return self.enter_best(hart, &mut local, None, regs);
         }
         drop(local);
+        self.deliver_with_globals(hart, regs)
+    }
 
+    #[inline(never)]
+    fn deliver_with_globals(&self, hart: usize, regs: &mut impl Registers) -> Option<EventId> {
         let mut globals = self.globals.lock();
         let ours = globals
             .iter_mut()
@@ -30,6 +35,7 @@ impl<H: Host> Sse<H> {
         entered
     }
 
+    #[inline(always)]
     fn enter_best(
         &self,
         hart: usize,
@@ -40,8 +46,13 @@ impl<H: Host> Sse<H> {
         if local.masked || local.stopped {
             return None;
         }
-        let ready = local.events.iter_mut().filter(|event| event.is_ready());
-        let event = ready.chain(global).min_by_key(|event| event.rank())?;
+        let mut best = global;
+        for event in &mut local.events {
+            if event.is_ready() && best.as_ref().is_none_or(|best| event.rank() < best.rank()) {
+                best = Some(event);
+            }
+        }
+        let event = best?;
         if local
             .running
             .last()

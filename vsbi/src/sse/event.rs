@@ -131,6 +131,7 @@ impl Event {
     }
 
     /// Makes the event pending. Also tells whether it was already.
+    #[inline]
     pub fn raise(&mut self, origin: Origin) -> (Ticket, bool) {
         let merged = self.pending.is_some();
         self.counts.raised += 1;

@@ -126,6 +126,7 @@ impl<H: Host> Sse<H> {
     }
 
     /// Runs `action` on the event that `id` means to `hart`, under the lock that guards it.
+    #[inline(always)]
     fn with_event<T>(
         &self,
         hart: usize,
@@ -135,6 +136,15 @@ impl<H: Host> Sse<H> {
         if !id.is_global() {
             return action(find(&mut self.harts[hart].lock().events, id)?);
         }
+        self.with_global_event(id, action)
+    }
+
+    #[inline(never)]
+    fn with_global_event<T>(
+        &self,
+        id: EventId,
+        action: impl FnOnce(&mut Event) -> SbiResult<T>,
+    ) -> SbiResult<T> {
         let mut globals = self.globals.lock();
         let event = find(&mut globals, id)?;
         let was_ready = event.is_ready();
@@ -146,6 +156,7 @@ impl<H: Host> Sse<H> {
     }
 }
 
+#[inline(always)]
 fn find(events: &mut [Event], id: EventId) -> SbiResult<&mut Event> {
     events
         .iter_mut()

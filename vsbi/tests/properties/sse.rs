@@ -143,16 +143,16 @@ impl World {
         let (expected_ram, mut expected_cpu) = (ram.clone(), self.cpus[hart]);
         let completed = (call.function == Function::Complete as u64)
             .then(|| self.reference.complete(hart, &mut expected_cpu));
-        let expected = match completed.flatten() {
-            Some(id) => Reply::Resumed(EventId(id)),
+        let reply = self.model.call(hart, call, &mut self.cpus[hart], &ram);
+        let more = !matches!(reply, Reply::Resumed { more: false, .. });
+        let expected = match completed.flatten().map(EventId) {
+            Some(event) => Reply::Resumed { event, more },
             None => Reply::Return(self.reference.call(hart, call, &expected_ram).map(|()| 0)),
         };
-        assert_eq!(
-            self.model.call(hart, call, &mut self.cpus[hart], &ram),
-            expected
-        );
+        assert_eq!(reply, expected);
         assert_eq!((ram, self.cpus[hart]), (expected_ram, expected_cpu));
         self.deliver(hart);
+        assert!(more || self.cpus[hart] == expected_cpu);
     }
 
     /// The model may leave an event to another hart that can take it; it has no other freedom.
@@ -336,7 +336,7 @@ proptest! {
         }
         prop_assert_ne!(cpu, before);
         let complete = call(Function::Complete, &[]);
-        while let Reply::Resumed(_) = model.call(0, complete, &mut cpu, &Ram::new(0)) {
+        while let Reply::Resumed { .. } = model.call(0, complete, &mut cpu, &Ram::new(0)) {
             model.deliver(0, &mut cpu);
         }
         prop_assert_eq!(cpu, before);

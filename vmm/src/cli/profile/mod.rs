@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Result, Target, print, progress};
+use super::{Result, Target, job, print};
 use crate::qmp::{schema, tools};
 use crate::symbols::SymbolOptions;
 use crate::{log, units};
@@ -56,10 +56,10 @@ impl Profile {
             duration: self.duration.as_secs_f64(),
             harts: self.hart,
             pc_only: self.pc_only,
-            job_id: Some(progress::job_id()),
+            job_id: Some(job::new_id()),
         };
         let mut summary = Summary::new(&symbols, self.rate);
-        let end = progress::follow(&self.vm, &mut client, "profile", arguments, |progress| {
+        let end = job::follow(&self.vm, &mut client, "profile", arguments, |progress| {
             progress
                 .samples
                 .into_iter()

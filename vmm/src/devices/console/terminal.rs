@@ -11,7 +11,7 @@ use rustix::termios::{OptionalActions::Now, Termios, tcgetattr, tcgetpgrp, tcset
 static SAVED: OnceLock<Termios> = OnceLock::new();
 
 /// Signals that end a process. A panic ends in SIGABRT or in `exit`.
-const FATAL: [c_int; 16] = [
+const FATAL: [c_int; 15] = [
     libc::SIGHUP,
     libc::SIGINT,
     libc::SIGQUIT,
@@ -26,7 +26,6 @@ const FATAL: [c_int; 16] = [
     libc::SIGALRM,
     libc::SIGTERM,
     libc::SIGXCPU,
-    libc::SIGXFSZ,
     libc::SIGSYS,
 ];
 

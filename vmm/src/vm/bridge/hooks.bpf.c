@@ -22,31 +22,38 @@ static const word *(*const task_pt_regs)(const char *task) = (void *)175;
 static const word *(*const rdonly_cast)(word address, word type) = (void *)0x7ea5ca57;
 
 // Filled in by the installer (see settings.rs), the offsets from the running kernel's BTF.
-const volatile struct {
+const volatile struct settings {
     word key, call_signal, overflow_signal, type_of_words;
     word task_notifier, task_signals, task_sleeps, task_preemptions;
     word trap_cause;
     word vcpu_notifier, vcpu_a0, vcpu_pc, vcpu_mode, vcpu_sstatus, vcpu_sepc;
 } settings;
+typedef const volatile struct settings *fitted;
 
-enum { A0, A1, A2, A3, A4, A5, A6, A7, ARGUMENTS };
-enum { FIRST_ARGUMENT = 10, SYS_IOCTL = 29, KVM_RUN = 0xae80, KVM_EXIT_SBI = 35, EINTR = 4 };
+// The compiler would form the address anew for each setting, which takes RISC-V seven instructions.
+INLINE fitted fit(void) {
+    fitted address = &settings;
+    __asm__("" : "+r"(address));
+    return address;
+}
+
+enum { A0, A1, A2, A3, A4, A5, A6, A7 };
+enum { FIRST_ARGUMENT = 10, SYS_IOCTL = 29, KVM_RUN = 0xae80, KVM_EXIT_MMIO = 6 };
 enum { ECALL_FROM_GUEST = 10, SSE = 0x535345, HSM = 0x48534d, BASE = 0x10, EXPERIMENTAL = 8 };
 enum { HART_START = 0, HART_STOP = 1, BASE_PROBE = 3, SIGNAL_TRIES = 4096 };
 
+// The mailbox holds a call, and behind it a mirror.
 struct call {
-    word regs[ARGUMENTS], late;
+    word extension, function, arguments[A6], late;
 };
 // Padded, because the kernel copies fewer than nine words byte by byte.
 struct mirror {
     word valid, pc, mode, a6, a7, sstatus, sepc, padding[2];
 };
-#define CALL_AT(syscall) ((syscall)[A4])
-#define MIRROR_AT(syscall) ((syscall)[A4] + sizeof(struct call))
 
 // The vCPU that last left its guest on this CPU.
 struct recent {
-    word vcpu, task, switches;
+    word vcpu, task, switches, mailbox;
 };
 enum { PERCPU_ARRAY = 6 };
 struct {
@@ -58,12 +65,12 @@ INLINE word field(const char *task, word offset) {
 }
 
 // Up to 32 words of kernel memory.
-INLINE const word *at(word address) {
-    return rdonly_cast(address, settings.type_of_words);
+INLINE const word *at(fitted to, word address) {
+    return rdonly_cast(address, to->type_of_words);
 }
 
-INLINE word switches(const char *task) {
-    return field(task, settings.task_sleeps) + field(task, settings.task_preemptions);
+INLINE word switches(fitted to, const char *task) {
+    return field(task, to->task_sleeps) + field(task, to->task_preemptions);
 }
 
 INLINE volatile struct recent *recent(void) {
@@ -71,57 +78,64 @@ INLINE volatile struct recent *recent(void) {
     return map_lookup_elem(&recent_map, &index);
 }
 
-// The arguments of the task's system call, if that is Hartbreak's KVM_RUN.
-INLINE const word *our_syscall(const char *task) {
-    const word *args = task_pt_regs(task) + FIRST_ARGUMENT;
-    return args[A3] == settings.key && args[A7] == SYS_IOCTL && args[A1] == KVM_RUN ? args : 0;
+INLINE int remember(fitted to, const char *task, word vcpu, word mailbox) {
+    volatile struct recent *last = recent();
+    if (last) {
+        last->vcpu = vcpu;
+        last->mailbox = mailbox;
+        last->task = (word)task;
+        last->switches = switches(to, task);
+    }
+    return 0;
+}
+
+// The arguments of the task's system call.
+INLINE const word *syscall_of(const char *task) {
+    return task_pt_regs(task) + FIRST_ARGUMENT;
 }
 
 // Runs on every exit from a guest, before KVM looks at it. KVM has preemption off here, so no other
 // task can be parked inside this program, and the kernel never skips it as a recursion.
 SECTION("raw_tracepoint/kvm_exit")
 int hartbreak_call(const word *tracepoint) {
+    const fitted to = fit();
     const char *task = get_current_task_btf();
     // Only KVM_RUN comes here, so the key is enough.
-    const word *syscall = task_pt_regs(task) + FIRST_ARGUMENT;
-    if (syscall[A3] != settings.key)
+    const word *syscall = syscall_of(task);
+    if (syscall[A3] != to->key)
         return 0;
     // While a thread runs a vCPU, the vCPU is on its list of preemption notifiers.
-    const word vcpu = field(task, settings.task_notifier) - settings.vcpu_notifier;
-    const word cause = *at(tracepoint[0] + settings.trap_cause);
-    const word *guest = at(vcpu + settings.vcpu_a0);
+    const word vcpu = field(task, to->task_notifier) - to->vcpu_notifier;
+    const word mailbox = syscall[A4];
+    const word *guest = at(to, vcpu + to->vcpu_a0);
     const word extension = guest[A7], function = guest[A6];
+    // A call to the alias comes to the VMM by itself, and so may any exit that is no call.
+    if (extension >> 24 == EXPERIMENTAL || *at(to, tracepoint[0] + to->trap_cause) != ECALL_FROM_GUEST)
+        return remember(to, task, vcpu, mailbox);
     // Most calls are KVM's alone, and should leave here at once.
-    const word ours = extension == BASE ? function == BASE_PROBE
-                                        : extension == SSE || extension == HSM || extension >> 24 == EXPERIMENTAL;
-    if (cause == ECALL_FROM_GUEST && !ours)
-        return 0;
-
-    volatile struct recent *last = recent();
-    if (!last)
-        return 0;
-    last->vcpu = vcpu;
-    last->task = (word)task;
-    last->switches = switches(task);
-    const int wanted = extension == SSE || (extension == HSM && function <= HART_STOP) ||
-                       (extension == BASE && guest[A0] == SSE);
-    if (cause != ECALL_FROM_GUEST || !wanted)
-        return 0;
+    if (extension != SSE) {
+        if (extension == HSM ? function > HART_STOP
+                             : extension != BASE || function != BASE_PROBE || guest[A0] != SSE)
+            return 0;
+    }
+    remember(to, task, vcpu, mailbox);
     struct call call = {
-        .regs = {guest[A0], guest[A1], guest[A2], guest[A3], guest[A4], guest[A5], function, extension},
+        .extension = extension,
+        .function = function,
+        .arguments = {guest[A0], guest[A1], guest[A2], guest[A3], guest[A4], guest[A5]},
         .late = 1,
     };
 
     // With a signal pending, KVM gives its own answer and then returns to us instead of the guest.
     // The kernel may send the signal by interrupting itself, so wait here until it has.
-    for (int tries = 0; tries < SIGNAL_TRIES; tries++) {
-        send_signal_thread(settings.call_signal);
-        if (field(task, settings.task_signals) >> (settings.call_signal - 1) & 1) {
+    for (word tries = 0; tries < SIGNAL_TRIES; tries++) {
+        send_signal_thread(to->call_signal);
+        if (field(task, to->task_signals) >> (to->call_signal - 1) & 1) {
             call.late = 0;
             break;
         }
     }
-    probe_write_user(CALL_AT(syscall), &call, sizeof(call));
+    probe_write_user(mailbox, &call, sizeof(call));
     return 0;
 }
 
@@ -129,41 +143,42 @@ int hartbreak_call(const word *tracepoint) {
 // may be skipped, or give up; the VMM then asks KVM.
 SECTION("raw_tracepoint/kvm_userspace_exit")
 int hartbreak_regs(const word *tracepoint) {
+    const fitted to = fit();
     const char *task = get_current_task_btf();
     volatile struct recent *last = recent();
     if (!last)
         return 0;
-    const word vcpu = last->vcpu;
+    const word vcpu = last->vcpu, mailbox = last->mailbox;
     if (last->task != (word)task)
         return 0;
     last->task = 0;
-    // If the task has had the CPU all along, the vCPU is the one that this very system call holds.
+    // If the task has had the CPU all along, both are those of this very system call.
     const word then = last->switches;
-    if (then != switches(task))
+    if (then != switches(to, task))
         return 0;
-    const word *syscall = our_syscall(task);
-    if (!syscall || ((int)tracepoint[1] != -EINTR && (unsigned)tracepoint[0] != KVM_EXIT_SBI))
+    if (tracepoint[0] == KVM_EXIT_MMIO)
         return 0;
 
-    const word *guest = at(vcpu + settings.vcpu_a0);
+    const word *guest = at(to, vcpu + to->vcpu_a0);
     const struct mirror mirror = {
         .valid = 1,
-        .pc = *at(vcpu + settings.vcpu_pc),
-        .mode = *at(vcpu + settings.vcpu_mode),
+        .pc = *at(to, vcpu + to->vcpu_pc),
+        .mode = *at(to, vcpu + to->vcpu_mode),
         .a6 = guest[A6],
         .a7 = guest[A7],
-        .sstatus = *at(vcpu + settings.vcpu_sstatus),
-        .sepc = *at(vcpu + settings.vcpu_sepc),
+        .sstatus = *at(to, vcpu + to->vcpu_sstatus),
+        .sepc = *at(to, vcpu + to->vcpu_sepc),
     };
-    probe_write_user(MIRROR_AT(syscall), &mirror, sizeof(mirror));
+    probe_write_user(mailbox + sizeof(struct call), &mirror, sizeof(mirror));
     return 0;
 }
 
 // Runs when a counter of KVM's own PMU overflows, in the interrupt that took the guest off the CPU.
 SECTION("kprobe/kvm_riscv_pmu_overflow")
 int hartbreak_pmu(void) {
-    const word *syscall = our_syscall(get_current_task_btf());
-    if (syscall && syscall[A5])
-        send_signal_thread(settings.overflow_signal);
+    const fitted to = fit();
+    const word *syscall = syscall_of(get_current_task_btf());
+    if (syscall[A3] == to->key && syscall[A7] == SYS_IOCTL && syscall[A1] == KVM_RUN && syscall[A5])
+        send_signal_thread(to->overflow_signal);
     return 0;
 }

@@ -8,8 +8,8 @@ use crate::vm::kvm::SbiExit;
 #[derive(Debug)]
 #[repr(C)]
 pub struct Mailbox {
-    /// `a0` to `a7` of a call. No call that the bridge takes has 0 in `a7`.
-    call: [u64; 8],
+    /// No call that the bridge takes has the extension 0.
+    pub call: SbiExit,
     /// The signal was not seen to be pending in time, so the guest may have run on.
     late: u64,
     mirrored: u64,
@@ -37,22 +37,14 @@ impl Mailbox {
     /// Empties it, and returns the spare arguments that make a `KVM_RUN` use it.
     #[inline]
     pub fn open(&mut self, want_overflows: bool) -> [u64; 3] {
-        (self.call[7], self.mirrored) = (0, 0);
+        (self.call.extension, self.mirrored) = (0, 0);
         [KEY, std::ptr::from_mut(self) as u64, want_overflows.into()]
     }
 
-    /// The call that the last run ended with, and whether the guest was stopped right after it.
+    /// If the last run ended with a call, whether the guest was stopped right after it.
     #[inline]
-    pub fn call(&self) -> Option<(SbiExit, bool)> {
-        let [args @ .., function, extension] = self.call;
-        (extension != 0).then_some((
-            SbiExit {
-                extension,
-                function,
-                args,
-            },
-            self.late == 0,
-        ))
+    pub fn call_was_prompt(&self) -> Option<bool> {
+        (self.call.extension != 0).then_some(self.late == 0)
     }
 
     #[inline]

@@ -2,15 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
-
 use super::Control;
+use super::commands::Json;
 use super::meter::Meter;
 use crate::qmp;
 use crate::vm::reports::Report;
 
 /// A job's reply, once it has one.
-pub type Outcome = Option<Result<Value, qmp::Error>>;
+pub type Outcome = Option<Result<Json, qmp::Error>>;
 
 pub trait Job {
     /// When [`Job::on_deadline`] is due, if ever.

@@ -1,22 +1,11 @@
 //! The main thread: one event loop for the control socket, the devices and the harts' reports.
 
 mod commands;
-mod dump;
-mod exact;
 mod gdb;
-mod inject;
 mod jobs;
-mod kernel;
 mod lifecycle;
 mod meter;
-mod profile;
-mod queries;
-mod ras;
 mod signals;
-mod snapshot;
-mod storm;
-mod sweep;
-mod writing;
 
 use std::cell::RefCell;
 use std::os::fd::AsRawFd;
@@ -34,7 +23,7 @@ use super::state::Origin;
 use crate::devices::watch;
 use crate::options::Ending;
 use crate::qmp::{self, Caller, Request, Server};
-use commands::Answer;
+use commands::{Answer, Json, writing};
 use jobs::Job;
 use lifecycle::RunState;
 use signals::Signals;
@@ -190,7 +179,7 @@ impl Control<'_> {
         }
     }
 
-    fn reply(&self, caller: Caller, result: Result<Value, qmp::Error>) {
+    fn reply(&self, caller: Caller, result: Result<Json, qmp::Error>) {
         if let Some(server) = &self.server {
             server.borrow_mut().reply(caller, result);
         }

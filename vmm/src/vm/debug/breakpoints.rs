@@ -14,7 +14,7 @@ use crate::sync::lock;
 /// Two bytes fit every instruction, and are stored at once under a running hart's feet.
 const PATCH: u16 = Instruction::SHORT_EBREAK;
 /// Linux's number for `riscv_flush_icache`, which the libc crate lacks.
-const SYS_RISCV_FLUSH_ICACHE: libc::c_long = 259;
+pub const SYS_RISCV_FLUSH_ICACHE: libc::c_long = 259;
 
 #[derive(Debug, Default)]
 struct State {

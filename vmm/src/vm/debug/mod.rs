@@ -8,7 +8,7 @@
 mod breakpoints;
 mod session;
 
-pub use breakpoints::{Breakpoints, Cause, flush_instruction_caches};
+pub use breakpoints::{Breakpoints, Cause, SYS_RISCV_FLUSH_ICACHE, flush_instruction_caches};
 pub use session::{POKE, Session};
 
 use super::kvm;

@@ -30,23 +30,15 @@ impl Session {
         let shared = machine.shared.clone();
         shared.breakpoints.take(owner)?;
         let session = Self { shared };
-        session.engage(machine)?;
+        session.engage()?;
         Ok(session)
     }
 
     /// Starts afresh on every hart. That is needed again after a reset or a roll-back.
-    pub fn engage(&self, machine: &Machine) -> Result<(), Error> {
-        let results = machine.on_all(Hart::engage);
+    pub fn engage(&self) -> Result<(), Error> {
+        let results = self.shared.on_all(Hart::engage);
         self.shared.breakpoints.new_epoch();
         Ok(results.into_iter().collect::<Result<(), _>>()?)
-    }
-
-    pub fn on_hart<T: Send + 'static>(
-        &self,
-        hart: usize,
-        request: impl FnOnce(&mut Hart) -> T + Send + 'static,
-    ) -> T {
-        self.shared.link(hart).post(request).wait()
     }
 
     /// An address space that maps `address`, that of `first` if it does, and the address within it.
@@ -55,7 +47,9 @@ impl Session {
         let others = (0..self.shared.links().len()).filter(|&hart| hart != first);
         let mut paging = false;
         for hart in [first].into_iter().chain(others) {
-            let satp = self.on_hart(hart, |hart| hart.register(RegId::SATP))?;
+            let satp = self
+                .shared
+                .on_hart(hart, |hart| hart.register(RegId::SATP))?;
             if space(satp).translate(address).is_ok() {
                 return Ok((space(satp), address));
             }
@@ -107,8 +101,8 @@ impl Session {
 
     /// Holds every hart, ends any step, and lifts every breakpoint. Hits that have not been heard
     /// yet are forgotten: those harts hit again if they are released into the same breakpoint.
-    pub fn gather(&self, machine: &Machine) -> Result<(), Error> {
-        let results = machine.on_all(Hart::hold);
+    pub fn gather(&self) -> Result<(), Error> {
+        let results = self.shared.on_all(Hart::hold);
         self.shared.breakpoints.lift_all();
         self.shared.breakpoints.new_epoch();
         Ok(results.into_iter().collect::<Result<(), _>>()?)
@@ -122,7 +116,10 @@ impl Session {
     /// so, the step is over when it reports a hit, or when [`Session::has_stepped`] says so.
     /// [`Session::gather`] ends it. With `enter`, entering a pending event counts as the step.
     pub fn step(&self, hart: usize, enter: bool) -> Result<bool, Error> {
-        let Some(ends) = self.on_hart(hart, move |hart| hart.begin_step(enter))? else {
+        let Some(ends) = self
+            .shared
+            .on_hart(hart, move |hart| hart.begin_step(enter))?
+        else {
             return Ok(false);
         };
         self.arm(ends);
@@ -132,7 +129,7 @@ impl Session {
 
     /// Ask every [`POKE`]: a hart may stop, sleep or spin in its step, and never hit a breakpoint.
     pub fn has_stepped(&self, hart: usize) -> Result<bool, Error> {
-        Ok(self.on_hart(hart, Hart::has_stepped)?)
+        Ok(self.shared.on_hart(hart, Hart::has_stepped)?)
     }
 }
 

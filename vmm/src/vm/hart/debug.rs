@@ -1,9 +1,10 @@
 //! A hart's half of breakpoints and stepping. The other half is in `vm::debug`.
 
 use vsbi::abi::sse::{self, EventId};
-use vsbi::platform::sstatus::{SIE, SPIE, SPP};
+use vsbi::platform::sstatus::SIE;
 use vsbi::sse::{Obstacle, Origin, Progress, Ticket};
 
+use super::trap::Exception;
 use super::{Hart, State};
 use crate::instruction::{self, Instruction};
 use crate::paging::AddressSpace;
@@ -16,7 +17,6 @@ type Result<T = ()> = std::result::Result<T, kvm::Error>;
 const CSR_SIE: u32 = 0x104;
 const CSR_SATP: u32 = 0x180;
 const CSR_STOPI: u32 = 0xdb0;
-const CAUSE_BREAKPOINT: u64 = 3;
 const SSTATUS_FS: u64 = 3 << 13;
 
 /// The pc, and then `x1` to `x31`: KVM's order.
@@ -46,6 +46,12 @@ pub(super) struct Debug {
     watched: Option<Watched>,
     /// The pc and the version of the patches, when a breakpoint exception last had no cause.
     unexplained: Option<(u64, u64)>,
+}
+
+impl Debug {
+    pub fn awaits_return(&self) -> bool {
+        self.watched.is_some()
+    }
 }
 
 #[derive(Debug)]
@@ -117,6 +123,7 @@ impl Hart {
     }
 
     /// Serves the exit for an `ebreak`.
+    #[cold]
     pub(super) fn on_breakpoint(&mut self) -> Result {
         let (pc, satp) = (self.register(RegId::PC)?, self.register(RegId::SATP)?);
         let space = AddressSpace::new(&self.shared.ram.memory, satp);
@@ -132,7 +139,7 @@ impl Hart {
             {
                 Ok(())
             }
-            Cause::Gone { .. } | Cause::Guest => self.take_breakpoint_trap(pc),
+            Cause::Gone { .. } | Cause::Guest => self.take_trap(Exception::Breakpoint, pc),
         }
     }
 
@@ -140,32 +147,6 @@ impl Hart {
         let hart = self.index;
         let report = Report::Debug { hart, epoch, news };
         self.shared.reports().send(report);
-    }
-
-    /// Does what the hardware would have done with the guest's own `ebreak`.
-    fn take_breakpoint_trap(&mut self, pc: u64) -> Result {
-        let old = self.register(RegId::SSTATUS)?;
-        let spp = if self.register(RegId::MODE)? == 0 {
-            0
-        } else {
-            SPP
-        };
-        let spie = if old & SIE == 0 { 0 } else { SPIE };
-        [
-            (RegId::SSTATUS, old & !(SIE | SPIE | SPP) | spie | spp),
-            (RegId::SEPC, pc),
-            (RegId::SCAUSE, CAUSE_BREAKPOINT),
-            (RegId::STVAL, pc),
-            (RegId::MODE, 1),
-            (RegId::PC, self.trap_vector()?),
-        ]
-        .into_iter()
-        .try_for_each(|(id, value)| self.set_register(id, value))
-    }
-
-    /// Where exceptions go, in either mode of `stvec`.
-    fn trap_vector(&mut self) -> Result<u64> {
-        Ok(self.register(RegId::STVEC)? & !3)
     }
 
     /// Prepares to run one instruction with no interrupt or event before it. Returns the physical
@@ -264,7 +245,7 @@ impl Hart {
     /// Asked at the delivery point, which a hart passes right after every completion.
     #[inline]
     pub(super) fn may_deliver(&mut self) -> Result<bool> {
-        if self.debug.watched.is_some() {
+        if self.debug.awaits_return() {
             self.look_for_return()?;
         }
         Ok(self.debug.step.is_none())

@@ -12,7 +12,6 @@
 mod bridged;
 mod counters;
 mod debug;
-mod fault;
 mod link;
 pub mod presence;
 mod registers;
@@ -22,6 +21,7 @@ pub mod saved;
 mod sbi;
 mod signals;
 mod timer;
+mod trap;
 
 use std::mem::take;
 use std::sync::Arc;
@@ -39,7 +39,7 @@ pub use roll_call::RollCall;
 pub use sampler::Tally;
 pub use signals::install_signal_handlers;
 
-use super::kvm::{self, Exit, Vcpu};
+use super::kvm::{self, Access, Exit, Vcpu};
 use super::reports::Report;
 use super::shared::Shared;
 use crate::doorbell::{Reason, Reasons};
@@ -97,30 +97,29 @@ impl Hart {
             used_bridge: false,
             sampler: None,
         };
-        while hart.state != State::Ended {
-            if let Err(error) = hart.turn() {
-                hart.halt(Report::Fault(format!("hart {index}: {error}")));
-            }
-        }
+        hart.run();
         signals::aim_at(None);
     }
 
+    /// The road of an event is inlined into this, and all else kept out of it: each call on the way
+    /// would copy the exit once more.
+    #[inline(never)]
+    fn run(&mut self) {
+        while self.state != State::Ended {
+            if let Err(error) = self.turn() {
+                self.halt(Report::Fault(format!("hart {}: {error}", self.index)));
+            }
+        }
+    }
+
+    #[inline(always)]
     fn turn(&mut self) -> Result<(), kvm::Error> {
         // A signal that comes from here on makes KVM_RUN return at once.
         let interrupted = self.registers.vcpu().immediate_exit();
         let reasons = self.shared.link(self.index).doorbell.take(interrupted);
-        let (alarm, overflow) = (
-            signals::take(Signal::Alarm),
-            signals::take(Signal::KvmOverflow),
-        );
-        if overflow {
-            self.raise_overflow();
-        }
-        if alarm || overflow || !reasons.is_empty() {
-            return self.attend(reasons, alarm);
-        }
-        if self.sampler.is_some() && signals::take(Signal::Tick) {
-            self.sample()?;
+        let signalled = signals::any([Signal::Alarm, Signal::KvmOverflow, Signal::Tick]);
+        if (signalled || !reasons.is_empty()) && !self.answer(reasons)? {
+            return Ok(());
         }
         if self.state != State::Running || self.debug.held || self.shared.is_backed_up() {
             std::thread::park();
@@ -133,11 +132,31 @@ impl Hart {
         let exit = self
             .registers
             .run(self.shared.is_bridged().then_some(self.takes_overflows))?;
-        self.serve(exit)
+        match exit {
+            Exit::Sbi | Exit::Bridged => self.serve_sbi(exit == Exit::Bridged),
+            _ => self.serve(exit),
+        }
+    }
+
+    /// Acts on signals and the doorbell. Tells whether the turn can go on without a new look.
+    #[cold]
+    fn answer(&mut self, reasons: Reasons) -> Result<bool, kvm::Error> {
+        let alarm = signals::take(Signal::Alarm);
+        let overflow = signals::take(Signal::KvmOverflow);
+        if overflow {
+            self.raise_overflow();
+        }
+        if alarm || overflow || !reasons.is_empty() {
+            return self.attend(reasons, alarm).map(|()| false);
+        }
+        if signals::take(Signal::Tick) {
+            self.sample()?;
+        }
+        Ok(true)
     }
 
     /// Enters an event if one is ready, and tells whether it did.
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self) -> bool {
         let entered = self.shared.sse.deliver(self.index, &mut self.registers);
         if entered.is_some() {
@@ -159,8 +178,11 @@ impl Hart {
         if let Some(call) = call {
             self.shared.roll_call().answer(self.index, call);
         }
-        if alarm && self.pmu.poll(&mut self.counters) {
-            self.raise_overflow();
+        if alarm {
+            self.counters.note_alarm();
+            if self.pmu.poll(&mut self.counters) {
+                self.raise_overflow();
+            }
         }
         if reasons.has(Reason::Request) {
             self.shared
@@ -173,49 +195,51 @@ impl Hart {
         result
     }
 
+    /// Serves any exit but an SBI call.
+    #[cold]
     fn serve(&mut self, exit: Exit) -> Result<(), kvm::Error> {
         match exit {
-            Exit::Interrupted => {}
-            Exit::Bridged(call) if call.extension == presence::HSM => self.note_hsm_call(call)?,
-            Exit::Sbi(call) | Exit::Bridged(call) => {
-                self.used_bridge |= matches!(exit, Exit::Bridged(_));
-                self.serve_sbi(call)?
-            }
+            Exit::Interrupted | Exit::Sbi | Exit::Bridged => {}
             Exit::BridgeMissed => self.crash(
                 "made an SBI call that the bridge could not bring to us in time, and may have got a \
                  wrong result; this host's kernel does not suit the bridge (`hartbreak bridge remove`)",
             ),
-            Exit::Load { address, bytes } => {
-                let mut data = [0; 8];
-                if !self.shared.devices.read(address, &mut data[..bytes]) {
-                    self.report_stray("read", address);
-                }
-                self.registers.vcpu_mut().answer_load(data);
-            }
-            Exit::Store {
-                address,
-                bytes,
-                data,
-            } => {
-                if !self.shared.devices.write(address, &data[..bytes]) {
-                    self.report_stray("write", address);
-                }
-            }
+            Exit::Access => self.serve_access(),
             Exit::Csr => self.registers.vcpu_mut().answer_csr(seed()),
-            Exit::PowerOff { failure } => self.halt(Report::PowerOff { failure }),
+            Exit::PowerOff => self.halt(Report::PowerOff { failure: false }),
+            Exit::Failure => self.halt(Report::PowerOff { failure: true }),
             Exit::Breakpoint => self.on_breakpoint()?,
             Exit::Reboot => self.halt(Report::Reboot),
             Exit::OutsideRam if self.trap_out_of_paging()? => {}
             Exit::OutsideRam => {
                 self.crash("jumped to, or used an atomic or FP access on, an address outside RAM")
             }
-            Exit::Other(reason) => {
+            Exit::Other => {
+                let reason = self.registers.vcpu().exit_reason();
                 self.crash(&format!("made KVM exit for the unexpected reason {reason}"))
             }
         }
         Ok(())
     }
 
+    fn serve_access(&mut self) {
+        let Access {
+            address,
+            bytes,
+            data,
+        } = self.registers.vcpu().access();
+        let (devices, mut loaded) = (&self.shared.devices, [0; 8]);
+        let (found, kind) = match data {
+            Some(data) => (devices.write(address, &data[..bytes]), "write"),
+            None => (devices.read(address, &mut loaded[..bytes]), "read"),
+        };
+        self.registers.vcpu_mut().answer_load(loaded);
+        if !found {
+            self.report_stray(kind, address);
+        }
+    }
+
+    #[cold]
     fn report_stray(&mut self, access: &str, address: u64) {
         let (hart, pc) = (self.index, self.registers.get(Reg::Pc));
         crate::log::guest_fault(format_args!(
@@ -223,6 +247,7 @@ impl Hart {
         ));
     }
 
+    #[cold]
     fn crash(&mut self, what: &str) {
         let pc = self.registers.get(Reg::Pc);
         self.halt(Report::Fault(format!(
@@ -232,6 +257,7 @@ impl Hart {
     }
 
     /// Stands still until the main thread has decided what becomes of the VM.
+    #[cold]
     fn halt(&mut self, report: Report) {
         if self.state == State::Running {
             self.pause();

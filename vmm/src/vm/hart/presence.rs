@@ -10,13 +10,11 @@ use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_STA;
 use vsbi::platform::{Reg, Registers as _};
 
 use super::Hart;
+use super::sbi::{HART_STOP, HSM};
 use crate::doorbell::Reason;
 use crate::layout;
-use crate::vm::kvm::{self, RegId, SbiExit, Vcpu};
+use crate::vm::kvm::{self, RegId, Vcpu};
 use crate::vm::reports::Report;
-
-pub(super) const HSM: u64 = 0x48_534d;
-const HART_STOP: u64 = 1;
 
 /// A register that a reset clears and that the guest does not use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,13 +132,14 @@ impl Hart {
     }
 
     /// Hears of a `hart_start` or `hart_stop` that KVM has just carried out.
-    pub(super) fn note_hsm_call(&mut self, call: SbiExit) -> Result<(), kvm::Error> {
-        if call.function == HART_STOP {
+    #[cold]
+    pub(super) fn note_hsm_call(&mut self, function: u64, hart: u64) -> Result<(), kvm::Error> {
+        if function == HART_STOP {
             self.look_for_stop()?;
             // No start can have reset the hart yet, since that takes a run.
             self.presence.marker.renew(self.registers.vcpu())?;
             self.move_to(Stage::Stopped);
-        } else if let Some(started) = usize::try_from(call.args[0])
+        } else if let Some(started) = usize::try_from(hart)
             .ok()
             .and_then(|hart| self.shared.links().get(hart))
         {
@@ -150,13 +149,17 @@ impl Hart {
     }
 
     /// Brings the SSE and PMU models up to date with any stop or start of this hart.
-    #[inline]
+    #[inline(always)]
     pub(super) fn look_for_stop(&mut self) -> Result<(), kvm::Error> {
         // Another hart may start a stopped one at any time, so only "running" stays true.
         let known = std::mem::replace(&mut self.presence.fresh, true) || self.shared.is_bridged();
         if known && self.presence.stage == Stage::Running {
             return Ok(());
         }
+        self.look_at_marker()
+    }
+
+    fn look_at_marker(&mut self) -> Result<(), kvm::Error> {
         let marker = self.presence.marker;
         // With no other hart to start it, a hart is never reset.
         if self.shared.links().len() > 1 && marker.is_gone(self.registers.vcpu())? {

@@ -9,7 +9,7 @@ use vsbi::platform::sstatus::SPP;
 
 use super::bridged::Calls;
 use crate::vm::bridge::Mirror;
-use crate::vm::kvm::{self, Exit, RegId, Vcpu};
+use crate::vm::kvm::{self, Exit, RegId, SbiExit, Vcpu};
 
 /// In the order of [`Reg`].
 const IDS: [RegId; 6] = [
@@ -34,6 +34,26 @@ enum Unfinished {
     Access,
 }
 
+/// Values for some of the registers. Emptying it is one store, which every exit does.
+#[derive(Debug, Default)]
+struct Values {
+    present: u32,
+    values: [u64; IDS.len()],
+}
+
+impl Values {
+    #[inline(always)]
+    fn get(&self, index: usize) -> Option<u64> {
+        (self.present >> index & 1 != 0).then_some(self.values[index])
+    }
+
+    #[inline(always)]
+    fn set(&mut self, index: usize, value: u64) {
+        self.present |= 1 << index;
+        self.values[index] = value;
+    }
+}
+
 /// Owns the vCPU, so that nothing reaches KVM's copy of a register behind the cache's back.
 #[derive(Debug)]
 pub struct Registers {
@@ -41,8 +61,9 @@ pub struct Registers {
     calls: Calls,
     unfinished: Unfinished,
     /// What the guest will find if we write nothing.
-    known: [Option<u64>; IDS.len()],
-    wanted: [Option<u64>; IDS.len()],
+    known: Values,
+    /// What it is to find instead.
+    wanted: Values,
     /// The model's reads cannot fail, so a failure waits here and keeps the guest from running.
     failure: Option<kvm::Error>,
 }
@@ -53,8 +74,8 @@ impl Registers {
             vcpu,
             calls: Calls::default(),
             unfinished: Unfinished::Nothing,
-            known: [None; _],
-            wanted: [None; _],
+            known: Values::default(),
+            wanted: Values::default(),
             failure: None,
         }
     }
@@ -73,7 +94,7 @@ impl Registers {
         if self.unfinished != Unfinished::Nothing {
             self.vcpu.finish_instruction()?;
         }
-        (self.unfinished, self.known) = (Unfinished::Nothing, [None; _]);
+        (self.unfinished, self.known.present) = (Unfinished::Nothing, 0);
         Ok(&mut self.vcpu)
     }
 
@@ -86,28 +107,36 @@ impl Registers {
     }
 
     /// `bridge` says whether to use the bridge, and if so whether to hear of KVM's own overflows.
-    #[inline]
+    #[inline(always)]
     pub(super) fn run(&mut self, bridge: Option<bool>) -> Result<Exit, kvm::Error> {
         self.write_back()?;
-        (self.unfinished, self.known) = (Unfinished::Nothing, [None; _]);
+        (self.unfinished, self.known.present) = (Unfinished::Nothing, 0);
         let spare = bridge.map_or([0; 3], |overflows| self.vcpu.mailbox().open(overflows));
         let mut exit = self.vcpu.run(spare)?;
         self.unfinished = match exit {
-            Exit::Sbi(_) => Unfinished::SbiCall,
-            Exit::Load { .. } | Exit::Store { .. } | Exit::Csr => Unfinished::Access,
+            Exit::Sbi => Unfinished::SbiCall,
+            Exit::Access | Exit::Csr => Unfinished::Access,
             _ => Unfinished::Nothing,
         };
         if bridge.is_some() {
             self.read_mirror();
             exit = self.calls.interpret(&mut self.vcpu, exit)?;
         }
-        if let Exit::Sbi(call) | Exit::Bridged(call) = exit {
-            // An `ecall` from user mode goes to the guest's kernel, never to KVM.
-            self.known[Reg::Mode as usize] = Some(1);
-            self.known[Reg::A6 as usize] = Some(call.function);
-            self.known[Reg::A7 as usize] = Some(call.extension);
-        }
         Ok(exit)
+    }
+
+    /// The call that the last run ended with. It tells three registers.
+    #[inline(always)]
+    pub(super) fn sbi_call(&mut self, bridged: bool) -> &SbiExit {
+        let exit = match bridged {
+            true => &self.vcpu.mailbox().call,
+            false => self.vcpu.sbi_call(),
+        };
+        // An `ecall` from user mode goes to the guest's kernel, never to KVM.
+        self.known.set(Reg::Mode as usize, 1);
+        self.known.set(Reg::A6 as usize, exit.call.function);
+        self.known.set(Reg::A7 as usize, exit.extension);
+        exit
     }
 
     #[inline]
@@ -124,33 +153,54 @@ impl Registers {
         }) = mailbox.mirror()
         {
             let mode = u64::from(mode & SPP != 0);
-            self.known = [pc.wrapping_add(step), mode, a6, a7, sstatus, sepc].map(Some);
+            self.known = Values {
+                present: u32::MAX,
+                values: [pc.wrapping_add(step), mode, a6, a7, sstatus, sepc],
+            };
         }
     }
 
     /// Gives the last exit's call its `a0` and `a1`. `kvms` are those of a call that KVM finished.
-    #[inline]
+    #[inline(always)]
     pub(super) fn answer_sbi(&mut self, ours: [u64; 2], kvms: [u64; 2]) -> Result<(), kvm::Error> {
         if self.unfinished == Unfinished::SbiCall {
             self.vcpu.answer_sbi(ours);
             return Ok(());
         }
-        let mut changed = (0..2).filter(|&index| ours[index] != kvms[index]);
-        changed.try_for_each(|index| self.vcpu.set([RegId::A0, RegId::A1][index], ours[index]))
+        for (index, id) in [RegId::A0, RegId::A1].into_iter().enumerate() {
+            if ours[index] != kvms[index] {
+                self.vcpu.set(id, ours[index])?;
+            }
+        }
+        Ok(())
     }
 
+    #[inline(always)]
     fn write_back(&mut self) -> Result<(), kvm::Error> {
         if self.failure.is_some() {
             return self.failure.take().map_or(Ok(()), Err);
         }
+        if self.wanted.present == 0 {
+            return Ok(());
+        }
         for (index, id) in IDS.into_iter().enumerate() {
-            if let Some(value) = self.wanted[index].take()
-                && self.known[index].replace(value) != Some(value)
-            {
+            if let Some(value) = self.wanted.get(index) {
                 self.vcpu.set(id, value.wrapping_sub(self.step(id)))?;
             }
         }
+        (self.wanted.present, self.known.present) = (0, 0);
         Ok(())
+    }
+
+    #[inline(never)]
+    fn fetch(&mut self, index: usize) -> u64 {
+        match self.vcpu.get(IDS[index]) {
+            Ok(value) => self
+                .known
+                .set(index, value.wrapping_add(self.step(IDS[index]))),
+            Err(failure) => self.failure = Some(failure),
+        }
+        self.known.values[index]
     }
 
     /// What KVM is yet to add to a register.
@@ -164,23 +214,19 @@ impl Registers {
 }
 
 impl vsbi::platform::Registers for Registers {
-    #[inline]
+    #[inline(always)]
     fn get(&mut self, reg: Reg) -> u64 {
         let index = reg as usize;
-        if let Some(value) = self.wanted[index].or(self.known[index]) {
-            return value;
-        }
-        match self.vcpu.get(IDS[index]) {
-            Ok(value) => *self.known[index].insert(value.wrapping_add(self.step(IDS[index]))),
-            Err(failure) => {
-                self.failure = Some(failure);
-                0
-            }
-        }
+        let cached = self.wanted.get(index).or(self.known.get(index));
+        cached.unwrap_or_else(|| self.fetch(index))
     }
 
-    #[inline]
+    #[inline(always)]
     fn set(&mut self, reg: Reg, value: u64) {
-        self.wanted[reg as usize] = Some(value);
+        let index = reg as usize;
+        match self.known.get(index) == Some(value) {
+            true => self.wanted.present &= !(1 << index),
+            false => self.wanted.set(index, value),
+        }
     }
 }

@@ -8,9 +8,10 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use vsbi::platform::sstatus::SIE;
 use vsbi::platform::{Reg, Registers as _};
 
-use super::presence::HSM;
+use super::sbi::{HART_SUSPEND, HSM};
 use super::signals::{self, TICK};
 use super::timer::SignalTimer;
 use super::{Hart, State};
@@ -22,7 +23,6 @@ use crate::vm::kvm::{self, RegId};
 
 const WFI: u32 = 0x1050_0073;
 const ECALL: u32 = 0x0000_0073;
-const HART_SUSPEND: u64 = 3;
 const RA: RegId = RegId::core(1);
 const FP: RegId = RegId::core(8);
 
@@ -166,13 +166,13 @@ impl Hart {
         let vcpu = self.registers.settled()?;
         let (pc, satp) = (vcpu.get(RegId::PC)?, vcpu.get(RegId::SATP)?);
         let user = vcpu.get(RegId::MODE)? == 0;
-        let interrupts = user || vcpu.get(RegId::SSTATUS)? & vsbi::platform::sstatus::SIE != 0;
+        let interrupts = user || vcpu.get(RegId::SSTATUS)? & SIE != 0;
         let trap = Trap {
             scause: vcpu.get(RegId::SCAUSE)?,
             sepc: vcpu.get(RegId::SEPC)?,
             stval: vcpu.get(RegId::STVAL)?,
         };
-        let trapping = vcpu.get(RegId::STVEC)? & !3 == pc;
+        let trapping = self.trap_vector()? == pc;
         let activity = self.activity(pc, satp)?;
         let started = activity != Activity::Stopped;
         Ok(HartStack {

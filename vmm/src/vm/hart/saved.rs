@@ -10,8 +10,8 @@ use std::time::Duration;
 use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_TIME;
 use vsbi::platform::Memory;
 
-use super::Hart;
 use super::signals::ThreadId;
+use super::{Hart, sbi};
 use crate::layout::MARKER_PAGE;
 use crate::snapshot::{self, HartState};
 use crate::vm::Error;
@@ -25,10 +25,6 @@ const NEVER: u64 = u64::MAX;
 pub const REPLAY_OFFSET: usize = 0x800;
 /// `csrs sip, a2`, `ecall`, and `sb zero, (zero)` to come back to us.
 pub const REPLAY_CODE: [u32; 3] = [0x1446_2073, 0x0000_0073, 0x0000_0023];
-
-const SBI_LEGACY_SET_TIMER: u64 = 0;
-const SBI_BASE: u64 = 0x10;
-const SBI_TIME: u64 = 0x5449_4d45;
 
 impl Hart {
     /// Every hart must be paused, so that none starts this one meanwhile.
@@ -101,16 +97,16 @@ impl Hart {
 fn replay(vcpu: &mut Vcpu, ipi: bool, timer: Option<u64>) -> Result<(), kvm::Error> {
     let has_time = RegId::sbi_extension(KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_TIME);
     let extension = match timer {
-        None => SBI_BASE,
-        Some(_) if vcpu.get(has_time)? != 0 => SBI_TIME,
-        Some(_) => SBI_LEGACY_SET_TIMER,
+        None => sbi::BASE,
+        Some(_) if vcpu.get(has_time)? != 0 => sbi::TIME,
+        Some(_) => sbi::LEGACY_SET_TIMER,
     };
     vcpu.set(RegId::PC, MARKER_PAGE + REPLAY_OFFSET as u64)?;
     vcpu.set(RegId::core(10), timer.unwrap_or(0))?;
     vcpu.set(RegId::core(12), if ipi { SSIP } else { 0 })?;
     vcpu.set(RegId::A7, extension)?;
     match run_through_signals(vcpu)? {
-        Exit::Store { .. } => vcpu.finish_instruction(),
+        Exit::Access => vcpu.finish_instruction(),
         exit => Err(kvm::Error::Call(
             "restore a hart's timer",
             std::io::Error::other(format!("unexpected exit {exit:?}")),

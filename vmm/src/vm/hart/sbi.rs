@@ -7,12 +7,17 @@ use vsbi::sse::Reply;
 
 use super::Hart;
 use super::registers::ECALL_BYTES;
-use crate::vm::kvm::{self, SbiExit};
+use crate::vm::kvm;
 
+pub(super) const LEGACY_SET_TIMER: u64 = 0x00;
 const LEGACY_PUTCHAR: u64 = 0x01;
 const LEGACY_GETCHAR: u64 = 0x02;
-const BASE: u64 = 0x10;
+pub(super) const BASE: u64 = 0x10;
 const BASE_PROBE: u64 = 3;
+pub(super) const TIME: u64 = 0x5449_4d45;
+pub(super) const HSM: u64 = 0x48_534d;
+pub(super) const HART_STOP: u64 = 1;
+pub(super) const HART_SUSPEND: u64 = 3;
 const DBCN: u64 = 0x4442_434e;
 const DBCN_WRITE: u64 = 0;
 const DBCN_READ: u64 = 1;
@@ -22,15 +27,33 @@ const DBCN_WRITE_BYTE: u64 = 2;
 const CONSOLE_CHUNK: usize = 4096;
 
 impl Hart {
-    pub(super) fn serve_sbi(&mut self, exit: SbiExit) -> Result<(), kvm::Error> {
-        let call = Call {
-            function: exit.function,
-            args: exit.args,
-        };
-        let [a0, a1, ..] = call.args;
+    #[inline(always)]
+    pub(super) fn serve_sbi(&mut self, bridged: bool) -> Result<(), kvm::Error> {
+        let exit = *self.registers.sbi_call(bridged);
+        if bridged && exit.extension == HSM {
+            return self.note_hsm_call(exit.call.function, exit.call.args[0]);
+        }
+        self.used_bridge |= bridged;
         let answer = match exit.extension {
+            sse::EID | sse::ALIAS_EID if self.shared.offers_sse => self.serve_sse(exit.call)?,
+            _ => self.serve_other(bridged)?,
+        };
+        // KVM's own answer to a bridged call: that there is no such extension.
+        let unknown = if exit.extension == BASE {
+            Ok(0)
+        } else {
+            Err(Error::NotSupported)
+        };
+        self.registers.answer_sbi(answer, abi::encode(unknown))
+    }
+
+    #[cold]
+    fn serve_other(&mut self, bridged: bool) -> Result<[u64; 2], kvm::Error> {
+        let exit = *self.registers.sbi_call(bridged);
+        let call = exit.call;
+        let [a0, a1, ..] = call.args;
+        Ok(match exit.extension {
             extension if !self.offers(extension) => abi::encode(Err(Error::NotSupported)),
-            sse::EID | sse::ALIAS_EID => self.serve_sse(call)?,
             pmu::ALIAS_EID => abi::encode(self.serve_pmu(call)?),
             takeover::EID if call.function == takeover::TAKE_OVER => {
                 self.takes_overflows = false;
@@ -46,14 +69,7 @@ impl Hart {
                 [if any { byte[0].into() } else { u64::MAX }, a1]
             }
             _ => abi::encode(Err(Error::NotSupported)),
-        };
-        // KVM's own answer to a bridged call: that there is no such extension.
-        let unknown = if exit.extension == BASE {
-            Ok(0)
-        } else {
-            Err(Error::NotSupported)
-        };
-        self.registers.answer_sbi(answer, abi::encode(unknown))
+        })
     }
 
     fn offers(&self, extension: u64) -> bool {
@@ -64,6 +80,7 @@ impl Hart {
         }
     }
 
+    #[inline(always)]
     fn serve_sse(&mut self, call: Call) -> Result<[u64; 2], kvm::Error> {
         if call.function == sse::Function::Complete as u64 {
             self.presence.note_completion(self.registers.get(Reg::Sepc));
@@ -82,10 +99,13 @@ impl Hart {
         {
             self.check_overflow_registration();
         }
-        self.delivery_due = true;
+        self.delivery_due |= match reply {
+            Reply::Return(_) => call.function != sse::Function::ReadAttrs as u64,
+            Reply::Resumed { more, .. } => more || self.debug.awaits_return(),
+        };
         Ok(match reply {
             Reply::Return(result) => abi::encode(result),
-            Reply::Resumed(_) => [call.args[0], call.args[1]],
+            Reply::Resumed { .. } => [call.args[0], call.args[1]],
         })
     }
 

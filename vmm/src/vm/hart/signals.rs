@@ -29,6 +29,12 @@ pub(super) enum Signal {
     KvmOverflow = OVERFLOW_SIGNAL,
 }
 
+impl Signal {
+    const fn bit(self) -> u32 {
+        1 << self as i32
+    }
+}
+
 thread_local! {
     static IMMEDIATE_EXIT: AtomicPtr<AtomicU8> = const { AtomicPtr::new(null_mut()) };
     /// A bit for each signal that has come, by its number.
@@ -78,11 +84,21 @@ pub(super) fn aim_at(vcpu: Option<&Vcpu>) {
     IMMEDIATE_EXIT.with(|slot| slot.store(flag, Ordering::SeqCst));
 }
 
+/// Whether one of these signals has reached this thread since it was last taken.
+#[inline(always)]
+pub(super) fn any<const N: usize>(signals: [Signal; N]) -> bool {
+    let received = RECEIVED.with(|received| received.load(Ordering::Relaxed));
+    received & signals.iter().fold(0, |bits, signal| bits | signal.bit()) != 0
+}
+
 /// Whether a signal has reached this thread since the last call.
-#[inline]
+#[inline(always)]
 pub(super) fn take(signal: Signal) -> bool {
-    let bit = 1 << signal as i32;
-    RECEIVED.with(|received| received.fetch_and(!bit, Ordering::SeqCst)) & bit != 0
+    let came = any([signal]);
+    if came {
+        RECEIVED.with(|received| received.fetch_and(!signal.bit(), Ordering::SeqCst));
+    }
+    came
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -4,22 +4,31 @@ use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_DBCN;
 
 use super::{Error, RegId, Vcpu};
 
-/// In the order of `KVM_RISCV_ISA_EXT_ID`. Zicfilp and Zicfiss come next, and are left out: KVM
-/// gives no access to the landing-pad state, which entering a handler would have to save.
-const ISA: &str = "a c d f h i m svpbmt sstc svinval zihintpause zicbom zicboz zbb ssaia v svnapot \
-    zba zbs zicntr zicsr zifencei zihpm smstateen zicond zbc zbkb zbkc zbkx zknd zkne zknh zkr zksed \
-    zksh zkt zvbb zvbc zvkb zvkg zvkned zvknha zvknhb zvksed zvksh zvkt zfh zfhmin zihintntl zvfh \
-    zvfhmin zfa ztso zacas sscofpmf zimop zca zcb zcd zcf zcmop zawrs smnpm ssnpm svade svadu svvptc \
-    zabha ziccrse zaamo zalrsc zicbop zfbfmin zvfbfmin zvfbfwma zclsd zilsd zalasr";
+/// Each with its `KVM_RISCV_ISA_EXT_ID`, in the order of an ISA string. H is left out, since KVM
+/// reports it and cannot nest. So are Zicfilp and Zicfiss: KVM gives no access to the landing-pad
+/// state, which entering a handler would have to save.
+#[rustfmt::skip]
+const ISA: &[(&str, u8)] = &[
+    ("i", 5), ("m", 6), ("a", 0), ("f", 3), ("d", 2), ("c", 1), ("v", 15), ("zicbom", 11),
+    ("zicbop", 71), ("zicboz", 12), ("ziccrse", 68), ("zicntr", 19), ("zicond", 24), ("zicsr", 20),
+    ("zifencei", 21), ("zihintntl", 48), ("zihintpause", 10), ("zihpm", 22), ("zilsd", 76),
+    ("zimop", 55), ("zaamo", 69), ("zabha", 67), ("zacas", 53), ("zalasr", 77), ("zalrsc", 70),
+    ("zawrs", 61), ("zfa", 51), ("zfbfmin", 72), ("zfh", 46), ("zfhmin", 47), ("zca", 56),
+    ("zcb", 57), ("zcd", 58), ("zcf", 59), ("zclsd", 75), ("zcmop", 60), ("zba", 17), ("zbb", 13),
+    ("zbc", 25), ("zbkb", 26), ("zbkc", 27), ("zbkx", 28), ("zbs", 18), ("zknd", 29), ("zkne", 30),
+    ("zknh", 31), ("zkr", 32), ("zksed", 33), ("zksh", 34), ("zkt", 35), ("ztso", 52), ("zvbb", 36),
+    ("zvbc", 37), ("zvfbfmin", 73), ("zvfbfwma", 74), ("zvfh", 49), ("zvfhmin", 50), ("zvkb", 38),
+    ("zvkg", 39), ("zvkned", 40), ("zvknha", 41), ("zvknhb", 42), ("zvksed", 43), ("zvksh", 44),
+    ("zvkt", 45), ("smnpm", 62), ("smstateen", 23), ("ssaia", 14), ("sscofpmf", 54), ("ssnpm", 63),
+    ("sstc", 8), ("svade", 64), ("svadu", 65), ("svinval", 9), ("svnapot", 16), ("svpbmt", 7),
+    ("svvptc", 66),
+];
 
-/// It follows the last of [`ISA`].
+/// Its `KVM_RISCV_ISA_EXT_ID`, which kvm-bindings predates.
 const ZICFILP: u64 = 78;
 
 /// In the order of `KVM_RISCV_SBI_EXT_ID`.
 const SBI: &str = "legacy time ipi rfence srst hsm pmu experimental vendor dbcn sta susp fwft mpxy";
-
-/// The order of single letters in an ISA string, which also ranks the `z` extensions.
-const LETTERS: &str = "imafdqlcbkjtpvh";
 
 /// The ISA extensions that the vCPU has, in canonical order.
 pub fn isa(vcpu: &Vcpu) -> Result<Vec<&'static str>, Error> {
@@ -28,22 +37,9 @@ pub fn isa(vcpu: &Vcpu) -> Result<Vec<&'static str>, Error> {
         vcpu.get(RegId::isa_extensions(0))?,
         vcpu.get(RegId::isa_extensions(1)).unwrap_or(0),
     ];
-    let present = ISA
-        .split(' ')
-        .enumerate()
-        .filter(|(id, _)| words[id / 64] >> (id % 64) & 1 != 0);
-    // KVM reports H where the host has it, but cannot nest.
-    let mut names: Vec<_> = present
-        .map(|(_, name)| name)
-        .filter(|&name| name != "h")
-        .collect();
-    let rank = |letter: u8| LETTERS.bytes().position(|known| known == letter);
-    names.sort_by_cached_key(|name| match *name.as_bytes() {
-        [letter] => (0, rank(letter), *name),
-        [b'z', letter, ..] => (1, rank(letter), *name),
-        _ => (2, None, *name),
-    });
-    Ok(names)
+    let present = |id: u8| words[usize::from(id / 64)] >> (id % 64) & 1 != 0;
+    let names = ISA.iter().filter(|&&(_, id)| present(id));
+    Ok(names.map(|&(name, _)| name).collect())
 }
 
 /// Turns on what KVM leaves off until asked. Call it before the first run.
@@ -69,16 +65,12 @@ pub fn disable(vcpu: &Vcpu, name: &str) -> Result<(), Error> {
         name: format!("the extension {name:?}"),
         why,
     };
-    let position = |names: &str| {
-        (0_u32..)
-            .zip(names.split(' '))
-            .find(|&(_, known)| known == name)
-            .map(|(id, _)| id)
-    };
-    let reg = position(ISA).map(|id| RegId::isa_extension(id.into()));
-    let reg = reg.or_else(|| position(SBI).map(RegId::sbi_extension));
+    let isa = ISA.iter().find(|&&(known, _)| known == name);
+    let sbi = || (0..).zip(SBI.split(' ')).find(|&(_, known)| known == name);
+    let reg = isa.map(|&(_, id)| RegId::isa_extension(id.into()));
+    let reg = reg.or_else(|| sbi().map(|(id, _)| RegId::sbi_extension(id)));
     let reg = reg.ok_or_else(|| {
-        refusal("it is unknown; name an ISA or SBI extension, like sstc, pmu or sse")
+        refusal("it is unknown; name an ISA or SBI extension, like svpbmt, pmu or sse")
     })?;
     if vcpu.get(reg).is_ok_and(|on| on != 0) {
         vcpu.set(reg, 0)
@@ -91,27 +83,30 @@ pub fn disable(vcpu: &Vcpu, name: &str) -> Result<(), Error> {
 mod tests {
     use kvm_bindings::*;
 
-    use super::{ISA, SBI, ZICFILP};
+    use super::{ISA, SBI};
 
     #[test]
-    fn names_stand_at_their_ids() {
-        let name = |names: &'static str, id: u32| names.split(' ').nth(id as usize);
-        assert_eq!(
-            name(ISA, KVM_RISCV_ISA_EXT_ID_KVM_RISCV_ISA_EXT_SSTC),
-            Some("sstc")
-        );
-        assert_eq!(
-            name(ISA, KVM_RISCV_ISA_EXT_ID_KVM_RISCV_ISA_EXT_SSCOFPMF),
-            Some("sscofpmf")
-        );
-        assert_eq!(
-            name(ISA, KVM_RISCV_ISA_EXT_ID_KVM_RISCV_ISA_EXT_ZALRSC),
-            Some("zalrsc")
-        );
-        assert_eq!(
-            name(SBI, KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_SUSP),
-            Some("susp")
-        );
-        assert_eq!(ISA.split(' ').count() as u64, ZICFILP);
+    fn names_have_kvms_ids() {
+        for (name, id) in [
+            ("a", KVM_RISCV_ISA_EXT_ID_KVM_RISCV_ISA_EXT_A),
+            ("sstc", KVM_RISCV_ISA_EXT_ID_KVM_RISCV_ISA_EXT_SSTC),
+            ("sscofpmf", KVM_RISCV_ISA_EXT_ID_KVM_RISCV_ISA_EXT_SSCOFPMF),
+            ("zalrsc", KVM_RISCV_ISA_EXT_ID_KVM_RISCV_ISA_EXT_ZALRSC),
+        ] {
+            assert!(ISA.contains(&(name, id.try_into().unwrap())), "{name}");
+        }
+        let suspend = KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_SUSP;
+        assert_eq!(SBI.split(' ').nth(suspend as usize), Some("susp"));
+    }
+
+    /// Single letters, then `z` extensions by the rank of their second letter, then the rest.
+    #[test]
+    fn the_order_is_canonical() {
+        let rank = |letter| "imafdqlcbkjtpvh".bytes().position(|known| known == letter);
+        assert!(ISA.is_sorted_by_key(|&(name, _)| match *name.as_bytes() {
+            [letter] => (0, rank(letter), name),
+            [b'z', letter, ..] => (1, rank(letter), name),
+            _ => (2, None, name),
+        }));
     }
 }

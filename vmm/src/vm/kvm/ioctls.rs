@@ -2,12 +2,13 @@
 
 use std::arch::asm;
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 
 use kvm_bindings::*;
 use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::ioctl_with_ref;
-use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr, ioctl_iowr_nr};
+use vmm_sys_util::{errno, ioctl_io_nr, ioctl_iow_nr, ioctl_iowr_nr};
 use vsbi::abi::low_word;
 
 ioctl_io_nr!(KVM_RUN, KVMIO, 0x80);
@@ -18,6 +19,9 @@ ioctl_iow_nr!(KVM_SET_ONE_REG, KVMIO, 0xac, kvm_one_reg);
 ioctl_iowr_nr!(KVM_GET_REG_LIST, KVMIO, 0xb0, kvm_reg_list);
 ioctl_iow_nr!(KVM_SET_GUEST_DEBUG, KVMIO, 0x9b, kvm_guest_debug);
 
+/// Spare arguments that nobody reads.
+const UNUSED: [MaybeUninit<u64>; 3] = [MaybeUninit::uninit(); 3];
+
 /// An event takes up to seventeen ioctls, so these go without libc's wrapper and `errno`.
 ///
 /// # Safety
@@ -27,8 +31,8 @@ unsafe fn ioctl(
     vcpu: &VcpuFd,
     request: u64,
     argument: u64,
-    [a3, a4, a5]: [u64; 3],
-) -> io::Result<()> {
+    [a3, a4, a5]: [MaybeUninit<u64>; 3],
+) -> errno::Result<()> {
     let mut result = i64::from(vcpu.as_raw_fd());
     // SAFETY: Linux changes no register but `a0`, and the caller vouches for the memory.
     unsafe {
@@ -37,7 +41,7 @@ unsafe fn ioctl(
     }
     match result {
         0.. => Ok(()),
-        _ => Err(io::Error::from_raw_os_error(
+        _ => Err(errno::Error::new(
             low_word(result.unsigned_abs()).cast_signed(),
         )),
     }
@@ -46,16 +50,16 @@ unsafe fn ioctl(
 /// The crate's `run` decodes neither SBI nor CSR exits, and wants the descriptor to itself. KVM
 /// ignores the system call's `spare` arguments; the bridge reads them.
 #[inline]
-pub fn run(vcpu: &VcpuFd, spare: [u64; 3]) -> io::Result<()> {
+pub fn run(vcpu: &VcpuFd, spare: [u64; 3]) -> errno::Result<()> {
     // SAFETY: KVM and the bridge write only the `kvm_run` mapping.
-    unsafe { ioctl(vcpu, KVM_RUN(), 0, spare) }
+    unsafe { ioctl(vcpu, KVM_RUN(), 0, spare.map(MaybeUninit::new)) }
 }
 
 /// Reads a register of up to 64 bits into `value`, or writes it from there.
 #[inline]
-pub fn move_register(vcpu: &VcpuFd, id: u64, value: &mut u64, write: bool) -> io::Result<()> {
+pub fn move_register(vcpu: &VcpuFd, id: u64, value: &mut u64, write: bool) -> errno::Result<()> {
     if id & KVM_REG_SIZE_MASK > KVM_REG_SIZE_U64 {
-        return Err(io::ErrorKind::InvalidInput.into());
+        return Err(errno::Error::new(libc::EINVAL));
     }
     let register = kvm_one_reg {
         id,
@@ -67,19 +71,19 @@ pub fn move_register(vcpu: &VcpuFd, id: u64, value: &mut u64, write: bool) -> io
         KVM_GET_ONE_REG()
     };
     // SAFETY: KVM reads one `kvm_one_reg`, and moves as many bytes as the ID says.
-    unsafe { ioctl(vcpu, request, &raw const register as u64, [0; 3]) }
+    unsafe { ioctl(vcpu, request, &raw const register as u64, UNUSED) }
 }
 
-/// Has no signal blocked while the vCPU runs, whatever its thread blocks at other times.
-pub fn unblock_signals(vcpu: &VcpuFd) -> io::Result<()> {
-    let length_and_empty_set = [8_u32, 0, 0];
+/// Has the signals of `set` blocked while the vCPU runs, whatever its thread blocks at other times.
+pub fn set_signal_mask(vcpu: &VcpuFd, set: u64) -> errno::Result<()> {
+    let length_and_set = [8, low_word(set), low_word(set >> 32)];
     // SAFETY: KVM reads the length, and that many bytes behind it.
     unsafe {
         ioctl(
             vcpu,
             KVM_SET_SIGNAL_MASK(),
-            length_and_empty_set.as_ptr() as u64,
-            [0; 3],
+            length_and_set.as_ptr() as u64,
+            UNUSED,
         )
     }
 }

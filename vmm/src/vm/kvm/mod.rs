@@ -10,13 +10,14 @@ mod vcpu;
 
 use std::io;
 
-use kvm_bindings::kvm_userspace_memory_region;
+use kvm_bindings::{KVM_API_VERSION, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VmFd};
 
 pub use acks::Acks;
 pub use aia::Aia;
+pub use ioctls::KVM_SET_ONE_REG;
 pub use reg::RegId;
-pub use vcpu::{Exit, ExternalInterrupt, SbiExit, Vcpu};
+pub use vcpu::{Access, Exit, ExternalInterrupt, SbiExit, Vcpu};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -26,6 +27,8 @@ pub enum Error {
         "no permission to open /dev/kvm; join the group that owns it, usually kvm, and log in again"
     )]
     Forbidden,
+    #[error("/dev/kvm does not speak version 12 of KVM's API; check that it is KVM's device")]
+    Foreign,
     #[error("KVM could not {0}: {1}")]
     Call(&'static str, io::Error),
     #[error("{name} cannot be disabled: {why}")]
@@ -46,9 +49,20 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
 
 pub fn open() -> Result<Kvm, Error> {
     match Kvm::new() {
+        Ok(kvm) if kvm.get_api_version() != KVM_API_VERSION.cast_signed() => Err(Error::Foreign),
         Err(error) if error.errno() == libc::ENOENT => Err(Error::Missing),
         Err(error) if matches!(error.errno(), libc::EACCES | libc::EPERM) => Err(Error::Forbidden),
         opened => opened.doing("be opened"),
+    }
+}
+
+pub fn create_vm(kvm: &Kvm) -> Result<VmFd, Error> {
+    loop {
+        match kvm.create_vm() {
+            // Any signal interrupts it, even one that only stops the process.
+            Err(error) if error.errno() == libc::EINTR => {}
+            created => return created.doing("create a VM"),
+        }
     }
 }
 

@@ -1,58 +1,60 @@
 //! One vCPU: its registers, and its exits as a type.
 
-use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use kvm_bindings::*;
 use kvm_ioctls::{VcpuFd, VmFd};
+use vsbi::platform::Call;
 
 use super::{Doing, Error, RegId, ioctls};
 use crate::vm::bridge::Mailbox;
 
-/// An SBI call that KVM left to us.
+/// An SBI call that is ours to serve, laid out as in `kvm_run`.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct SbiExit {
     pub extension: u64,
-    pub function: u64,
-    pub args: [u64; 6],
+    pub call: Call,
+}
+
+/// A load or a store outside RAM.
+#[derive(Clone, Copy, Debug)]
+pub struct Access {
+    pub address: u64,
+    pub bytes: usize,
+    /// What a store writes.
+    pub data: Option<[u8; 8]>,
 }
 
 /// Why `KVM_RUN` returned. An instruction that we are asked to serve is finished only by the next
 /// `KVM_RUN`, which stores the result and steps the pc.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     /// By a signal.
     Interrupted,
-    /// Answer with [`Vcpu::answer_sbi`].
-    Sbi(SbiExit),
-    /// The bridge stopped the hart right after this call, which KVM has answered and finished.
-    Bridged(SbiExit),
+    /// See [`Vcpu::sbi_call`], and answer with [`Vcpu::answer_sbi`].
+    Sbi,
+    /// The bridge stopped the hart right after the call in the [`Mailbox`], which KVM has answered
+    /// and finished.
+    Bridged,
     /// The bridge saw a call, but could not bring it to us before the guest went on.
     BridgeMissed,
-    /// Answer with [`Vcpu::answer_load`].
-    Load {
-        address: u64,
-        bytes: usize,
-    },
-    Store {
-        address: u64,
-        bytes: usize,
-        data: [u8; 8],
-    },
+    /// See [`Vcpu::access`], and answer a load with [`Vcpu::answer_load`].
+    Access,
     /// Only `seed` comes here. Answer with [`Vcpu::answer_csr`].
     Csr,
-    PowerOff {
-        failure: bool,
-    },
+    PowerOff,
+    /// A power-off with a system failure as its reason.
+    Failure,
     Reboot,
     /// An `ebreak`, with the pc still on it. See [`Vcpu::trap_breakpoints`].
     Breakpoint,
     /// A fetch, an atomic or an FP access outside RAM, none of which KVM can emulate.
     OutsideRam,
-    /// Anything else, by its `KVM_EXIT_*` number.
-    Other(u32),
+    /// Anything else. See [`Vcpu::exit_reason`].
+    Other,
 }
 
 /// Only the thread that runs a vCPU has this, so only that thread touches its registers.
@@ -109,8 +111,8 @@ impl Vcpu {
         ioctls::move_register(&self.fd, reg.0, &mut value, true).doing("write a register")
     }
 
-    pub fn unblock_signals_while_running(&self) -> Result<(), Error> {
-        ioctls::unblock_signals(&self.fd).doing("set a hart's signal mask")
+    pub fn block_while_running(&self, signals: u64) -> Result<(), Error> {
+        ioctls::set_signal_mask(&self.fd, signals).doing("set a hart's signal mask")
     }
 
     /// Whether the hart is in the HSM's stopped state.
@@ -145,43 +147,29 @@ impl Vcpu {
     }
 
     /// `spare` is zeros, or what [`Mailbox::open`] returned.
-    #[inline]
+    #[inline(always)]
     pub fn run(&mut self, spare: [u64; 3]) -> Result<Exit, Error> {
         match ioctls::run(&self.fd, spare) {
             // SAFETY: KVM_RUN has just succeeded.
             Ok(()) => Ok(unsafe { self.decode_exit() }),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(Exit::Interrupted),
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(Exit::OutsideRam),
+            Err(error) if error.errno() == libc::EINTR => Ok(Exit::Interrupted),
+            Err(error) if error.errno() == libc::EOPNOTSUPP => Ok(Exit::OutsideRam),
             Err(error) => Err(error).doing("run a hart"),
         }
     }
 
     /// # Safety
     /// `exit_reason` must name the member of the union that KVM filled.
-    #[inline]
+    #[inline(always)]
     unsafe fn decode_exit(&self) -> Exit {
         let run = self.run.as_ptr();
         // SAFETY: the mapping is live, KVM writes it only during KVM_RUN, and the caller vouches
         // for the member.
         unsafe {
             let exit = &(*run).__bindgen_anon_1;
-            match (*run).exit_reason {
-                KVM_EXIT_RISCV_SBI => Exit::Sbi(SbiExit {
-                    extension: exit.riscv_sbi.extension_id,
-                    function: exit.riscv_sbi.function_id,
-                    args: exit.riscv_sbi.args,
-                }),
-                KVM_EXIT_MMIO => {
-                    let (address, bytes) = (exit.mmio.phys_addr, exit.mmio.len.min(8) as usize);
-                    match exit.mmio.is_write {
-                        0 => Exit::Load { address, bytes },
-                        _ => Exit::Store {
-                            address,
-                            bytes,
-                            data: exit.mmio.data,
-                        },
-                    }
-                }
+            match self.exit_reason() {
+                KVM_EXIT_RISCV_SBI => Exit::Sbi,
+                KVM_EXIT_MMIO => Exit::Access,
                 KVM_EXIT_DEBUG => Exit::Breakpoint,
                 KVM_EXIT_RISCV_CSR => Exit::Csr,
                 KVM_EXIT_SYSTEM_EVENT if exit.system_event.type_ == KVM_SYSTEM_EVENT_RESET => {
@@ -189,13 +177,39 @@ impl Vcpu {
                 }
                 // The first datum is SRST's reason, where 0 means "none" and 1 "system failure".
                 KVM_EXIT_SYSTEM_EVENT if exit.system_event.type_ == KVM_SYSTEM_EVENT_SHUTDOWN => {
-                    Exit::PowerOff {
-                        failure: exit.system_event.__bindgen_anon_1.data[0] != 0,
+                    match exit.system_event.__bindgen_anon_1.data[0] {
+                        0 => Exit::PowerOff,
+                        _ => Exit::Failure,
                     }
                 }
-                reason => Exit::Other(reason),
+                _ => Exit::Other,
             }
         }
+    }
+
+    /// The last exit's `KVM_EXIT_*` number.
+    pub fn exit_reason(&self) -> u32 {
+        // SAFETY: the mapping is live, and KVM writes it only during KVM_RUN.
+        unsafe { (*self.run.as_ptr()).exit_reason }
+    }
+
+    /// The access of an [`Exit::Access`].
+    pub fn access(&self) -> Access {
+        // SAFETY: as in `answer_sbi`.
+        let mmio = unsafe { (*self.run.as_ptr()).__bindgen_anon_1.mmio };
+        Access {
+            address: mmio.phys_addr,
+            bytes: mmio.len.min(8) as usize,
+            data: (mmio.is_write != 0).then_some(mmio.data),
+        }
+    }
+
+    /// The call of an [`Exit::Sbi`].
+    #[inline]
+    pub fn sbi_call(&self) -> &SbiExit {
+        // SAFETY: the member begins with the same words, any bits are valid in them, and KVM writes
+        // them only during KVM_RUN, which needs `self`.
+        unsafe { &*(&raw const (*self.run.as_ptr()).__bindgen_anon_1.riscv_sbi).cast() }
     }
 
     /// What the call returns in `a0` and `a1`.

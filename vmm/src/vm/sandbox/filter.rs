@@ -20,7 +20,7 @@ const ARGUMENTS: u32 = 16;
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 const FORBID: u32 = libc::SECCOMP_RET_TRAP;
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub enum Rule {
     Allow,
     /// The call fails with this error, for those that a library merely tries.
@@ -49,74 +49,76 @@ fn load(offset: u32) -> sock_filter {
     op(BPF_LD | BPF_W | BPF_ABS, offset)
 }
 
-/// Runs `then`, which ends in a return, if the test holds; otherwise goes on behind it.
-fn when(test: u32, k: u32, then: Vec<sock_filter>) -> Vec<sock_filter> {
-    let jf = then.len().try_into().expect("the policy is short");
-    [
-        vec![sock_filter {
-            jf,
-            ..op(BPF_JMP | test, k)
-        }],
-        then,
-    ]
-    .concat()
-}
-
 /// A call with no rule is forbidden. The first rule is the hottest, and is judged before the
 /// architecture: it must be a call that has the same number and meaning on RV32.
 pub fn compile(rules: &[(u32, Rule)]) -> Vec<sock_filter> {
     let (hottest, rest) = rules.split_at(1);
-    let mut rest = rest.to_vec();
-    rest.sort_by_key(|&(number, _)| number);
-    let foreign = sock_filter {
+    let mut rest = Vec::from_iter(rest);
+    rest.sort_unstable_by_key(|&&(number, _)| number);
+    let mut filter = Filter(vec![load(NUMBER)]);
+    filter.try_each(hottest);
+    filter.0.push(load(ARCHITECTURE));
+    filter.0.push(sock_filter {
         jt: 1,
         ..op(BPF_JMP | BPF_JEQ, AUDIT_ARCH_RISCV64)
-    };
-    let architecture = vec![
-        load(ARCHITECTURE),
-        foreign,
-        op(BPF_RET, FORBID),
-        load(NUMBER),
-    ];
-    [
-        vec![load(NUMBER)],
-        try_each(hottest),
-        architecture,
-        bisect(&rest),
-    ]
-    .concat()
+    });
+    filter.end(FORBID);
+    filter.0.push(load(NUMBER));
+    filter.bisect(&rest);
+    filter.0
 }
 
-fn try_each(rules: &[(u32, Rule)]) -> Vec<sock_filter> {
-    rules
-        .iter()
-        .flat_map(|(number, rule)| when(BPF_JEQ, *number, decide(rule)))
-        .collect()
-}
+struct Filter(Vec<sock_filter>);
 
-fn bisect(rules: &[(u32, Rule)]) -> Vec<sock_filter> {
-    if rules.len() <= 4 {
-        return [try_each(rules), vec![op(BPF_RET, FORBID)]].concat();
+impl Filter {
+    fn end(&mut self, verdict: u32) {
+        self.0.push(op(BPF_RET, verdict));
     }
-    let (low, high) = rules.split_at(rules.len() / 2);
-    [when(BPF_JGE, high[0].0, bisect(high)), bisect(low)].concat()
-}
 
-fn decide(rule: &Rule) -> Vec<sock_filter> {
-    match rule {
-        Rule::Allow => vec![op(BPF_RET, ALLOW)],
-        Rule::Fail(errno) => vec![op(BPF_RET, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs())],
-        Rule::AllowIf(argument, patterns) => {
-            let check = |&Pattern { mask, value }| {
-                let masking = (mask != u32::MAX).then(|| op(BPF_ALU | BPF_AND, mask));
-                let fetch = [load(ARGUMENTS + 8 * argument)].into_iter().chain(masking);
-                fetch.chain(when(BPF_JEQ, value, vec![op(BPF_RET, ALLOW)]))
-            };
-            patterns
-                .iter()
-                .flat_map(check)
-                .chain([op(BPF_RET, FORBID)])
-                .collect()
+    /// Runs what `then` adds, which ends in a return, if the test holds; otherwise goes on behind it.
+    fn when(&mut self, test: u32, k: u32, then: impl FnOnce(&mut Self)) {
+        let jump = self.0.len();
+        self.0.push(op(BPF_JMP | test, k));
+        then(self);
+        self.0[jump].jf = (self.0.len() - jump - 1)
+            .try_into()
+            .expect("the policy is short");
+    }
+
+    fn try_each<'a>(&mut self, rules: impl IntoIterator<Item = &'a (u32, Rule)>) {
+        for (number, rule) in rules {
+            self.when(BPF_JEQ, *number, |filter| filter.decide(rule));
+        }
+    }
+
+    fn bisect(&mut self, rules: &[&(u32, Rule)]) {
+        if rules.len() <= 4 {
+            self.try_each(rules.iter().copied());
+            return self.end(FORBID);
+        }
+        let (low, high) = rules.split_at(rules.len() / 2);
+        self.when(BPF_JGE, high[0].0, |filter| filter.bisect(high));
+        self.bisect(low);
+    }
+
+    fn decide(&mut self, rule: &Rule) {
+        match rule {
+            Rule::Allow => self.end(ALLOW),
+            Rule::Fail(errno) => self.end(libc::SECCOMP_RET_ERRNO | errno.unsigned_abs()),
+            Rule::AllowIf(argument, patterns) => {
+                let mut loaded = false;
+                for &Pattern { mask, value } in patterns {
+                    if !loaded {
+                        self.0.push(load(ARGUMENTS + 8 * argument));
+                    }
+                    loaded = mask == u32::MAX;
+                    if !loaded {
+                        self.0.push(op(BPF_ALU | BPF_AND, mask));
+                    }
+                    self.when(BPF_JEQ, value, |filter| filter.end(ALLOW));
+                }
+                self.end(FORBID);
+            }
         }
     }
 }

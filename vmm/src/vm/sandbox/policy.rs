@@ -6,10 +6,9 @@ use perf_event_open_sys::bindings as perf;
 use vsbi::abi::low_word;
 
 use super::filter::{Pattern, Rule};
+use crate::vm::debug::SYS_RISCV_FLUSH_ICACHE;
 use crate::vm::hart::{F_SETOWN_EX, F_SETSIG};
-
-/// The libc crate lacks it.
-const SYS_RISCV_FLUSH_ICACHE: c_long = 259;
+use crate::vm::kvm::KVM_SET_ONE_REG;
 
 #[rustfmt::skip]
 const ALWAYS: &[c_long] = &[
@@ -58,6 +57,7 @@ pub fn rules() -> Vec<(u32, Rule)> {
         )
     };
 
+    let hottest = exactly(low_word(KVM_SET_ONE_REG()));
     // A reboot builds a whole new VM, so every KVM ioctl is needed. The terminal's TIOCSTI is not.
     let kvm = Pattern {
         mask: 0xff00,
@@ -81,7 +81,7 @@ pub fn rules() -> Vec<(u32, Rule)> {
     let judged = [
         (
             SYS_ioctl,
-            Rule::AllowIf(1, [kvm].into_iter().chain(others).collect()),
+            Rule::AllowIf(1, [hottest, kvm].into_iter().chain(others).collect()),
         ),
         (SYS_mmap, no_exec()),
         (SYS_mprotect, no_exec()),

@@ -17,10 +17,10 @@ use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::signal::create_sigset;
 
 use super::blame;
-use crate::cli::Meter;
 use crate::devices::watch;
 use crate::layout::RAM_BASE;
 use crate::options::RunOptions;
+use crate::progress::Meter;
 use crate::snapshot::pages::{Pages, index};
 use crate::snapshot::{self, RAM_OFFSET, Snapshot, State};
 use crate::vm::Error;

@@ -26,7 +26,7 @@ impl Machine<'_> {
         // KVM serves that PMU's calls itself and counts none of them, so nothing tells whether the
         // guest has made any. Where the host has no such PMU, the register does not exist.
         let pmu = RegId::sbi_extension(KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_PMU);
-        let offered = self.on_hart(0, move |hart| {
+        let offered = self.shared.on_hart(0, move |hart| {
             let vcpu = hart.registers.settled()?;
             Ok::<_, Error>(vcpu.get(pmu).is_ok_and(|on| on != 0))
         })?;
@@ -38,7 +38,8 @@ impl Machine<'_> {
         self.check_saveable()?;
         self.pause()?;
         // First, as a hart that turns out to have restarted loses its events and its IMSIC.
-        let harts: Vec<_> = (self.on_all(Hart::save).into_iter()).collect::<Result<_, _>>()?;
+        let harts: Vec<_> =
+            (self.shared.on_all(Hart::save).into_iter()).collect::<Result<_, _>>()?;
         let instance = self.instance.get();
         let aia = instance.aia.as_ref().map(|aia| aia.save(harts.len()));
         Ok(State {
@@ -104,7 +105,7 @@ impl Machine<'_> {
 
         let (time, has_sstc) = (state.time, instance.platform.isa.contains(&"sstc"));
         self.paused_at = Some(time);
-        self.on_hart(0, move |hart| {
+        self.shared.on_hart(0, move |hart| {
             hart.registers.settled()?.set(RegId::TIME, time)
         })?;
         let restore = |link: &super::hart::Link| {

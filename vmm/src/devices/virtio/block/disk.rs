@@ -131,8 +131,6 @@ impl Disk {
             .map_err(io::Error::from)?;
         let in_memory =
             kind.is_file() && fstatfs(&file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
-        // SAFETY: ignoring a signal installs no code. A write past RLIMIT_FSIZE then merely fails.
-        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         Ok(Self {
             file,
             len,

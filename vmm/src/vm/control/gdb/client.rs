@@ -67,7 +67,7 @@ impl Client {
     ) -> std::result::Result<Self, Box<dyn std::error::Error>> {
         let session = Session::open(&control.machine, "gdb")?;
         let found_paused = control.state != RunState::Running;
-        session.gather(&control.machine)?;
+        session.gather()?;
         control.stop()?;
         session.rest();
         let mut target = Target::new(session);
@@ -200,7 +200,7 @@ impl Client {
         {
             return self.signal(control, hart, Signal::SIGTRAP);
         }
-        self.target.session.gather(&control.machine)?;
+        self.target.session.gather()?;
         self.run_free();
         Ok(())
     }
@@ -213,7 +213,7 @@ impl Client {
             } else if self.target.breakpoints.contains_key(&pc) {
                 self.stop(control, hart, Reason::SwBreak(thread(hart)))?;
             } else {
-                self.target.session.gather(&control.machine)?;
+                self.target.session.gather()?;
                 self.step(control, hart, false, false)?;
             }
             return Ok(true);
@@ -225,7 +225,7 @@ impl Client {
             _ => return Ok(false),
         };
         self.crash.get_or_insert_with(|| report.clone());
-        let halted = control.machine.on_all(Hart::has_halted);
+        let halted = control.machine.shared.on_all(Hart::has_halted);
         let hart = halted.into_iter().position(|halted| halted).unwrap_or(0);
         self.signal(control, hart, signal).map(|()| true)
     }
@@ -233,8 +233,8 @@ impl Client {
     /// Breakpoints outlive a reset, so that the new boot's first instructions can be caught.
     fn after_reset(&mut self, control: &mut Control) -> Result {
         self.crash = None;
-        self.target.session.engage(&control.machine)?;
-        self.target.session.gather(&control.machine)?;
+        self.target.session.engage()?;
+        self.target.session.gather()?;
         match self.run {
             Run::Stopped => Ok(()),
             _ => self.stepped(control),
@@ -250,7 +250,7 @@ impl Client {
         if self.is_stopped() {
             return Ok(());
         }
-        self.target.session.gather(&control.machine)?;
+        self.target.session.gather()?;
         control.stop()?;
         self.target.session.rest();
         (self.run, self.target.current) = (Run::Stopped, hart);

@@ -5,7 +5,7 @@ use vsbi::sse::Origin;
 use super::target::Target;
 use crate::qmp::schema::{EventName, MERGED};
 use crate::units;
-use crate::vm::control::inject::describe;
+use crate::vm::control::commands::inject::describe;
 use crate::vm::shared::Shared;
 
 const USAGE: &str =

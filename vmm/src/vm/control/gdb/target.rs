@@ -86,7 +86,7 @@ impl Target {
         thread: Tid,
         request: impl FnOnce(&mut Hart) -> Result<T, kvm::Error> + Send + 'static,
     ) -> TargetResult<T, Self> {
-        (self.session.on_hart(self.hart(thread)?, request)).map_err(refused)
+        (self.session.shared.on_hart(self.hart(thread)?, request)).map_err(refused)
     }
 }
 

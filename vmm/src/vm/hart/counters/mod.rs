@@ -19,6 +19,8 @@ trait Counter {
     fn elapsed(&mut self) -> u64;
     fn stop(&mut self) -> u64;
     fn silence(&mut self) {}
+    /// An alarm has come, from this counter or another.
+    fn note_alarm(&mut self) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +61,12 @@ impl OverflowSource {
 /// One hart's counters. They belong to the thread that opens them.
 #[derive(Default)]
 pub(super) struct Counters([Option<Box<dyn Counter>>; COUNTERS]);
+
+impl Counters {
+    pub fn note_alarm(&mut self) {
+        (self.0.iter_mut().flatten()).for_each(|counter| counter.note_alarm());
+    }
+}
 
 fn open(selector: Selector) -> SbiResult<Box<dyn Counter>> {
     match OverflowSource::choose() {

@@ -20,8 +20,19 @@ const F_OWNER_TID: i32 = 0;
 /// A period that does not end in practice.
 const NEVER: u64 = 1 << 50;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Disabled,
+    Counting,
+    /// Stopped for the guest, and still enabled. A counter that is stopped after its overflow is
+    /// about to be restarted, and disabling and enabling it would cost a fifth of that sample. If
+    /// no start comes, its own next alarm disables it.
+    Coasting,
+}
+
 pub(super) struct Event {
     file: File,
+    state: State,
     period: u64,
     /// The event's count when it was last read, and when it was last started.
     count: u64,
@@ -93,10 +104,19 @@ impl Event {
         }
         Ok(Self {
             file,
+            state: State::Disabled,
             period: NEVER,
             count: 0,
             start: 0,
         })
+    }
+
+    /// Returns the events counted since the start.
+    fn disable(&mut self) -> u64 {
+        self.state = State::Disabled;
+        // SAFETY: the call takes no pointer.
+        unsafe { ioctls::DISABLE(self.file.as_raw_fd(), 0) };
+        self.elapsed()
     }
 
     fn set_period(&mut self, period: u64) -> io::Result<()> {
@@ -115,11 +135,18 @@ impl Event {
 
 impl Counter for Event {
     fn start(&mut self, alarm: u64) -> io::Result<()> {
+        if self.state == State::Coasting {
+            self.elapsed();
+        }
         self.start = self.count;
         // Even an unchanged period is set, which discards what was left of the last one.
         self.set_period(alarm)?;
-        // SAFETY: the call takes no pointer.
-        check(unsafe { ioctls::ENABLE(self.file.as_raw_fd(), 0) }).map(drop)
+        if self.state == State::Disabled {
+            // SAFETY: the call takes no pointer.
+            check(unsafe { ioctls::ENABLE(self.file.as_raw_fd(), 0) })?;
+        }
+        self.state = State::Counting;
+        Ok(())
     }
 
     fn elapsed(&mut self) -> u64 {
@@ -132,9 +159,17 @@ impl Counter for Event {
     }
 
     fn stop(&mut self) -> u64 {
-        // SAFETY: the call takes no pointer.
-        unsafe { ioctls::DISABLE(self.file.as_raw_fd(), 0) };
+        if self.count.wrapping_sub(self.start) < self.period {
+            return self.disable();
+        }
+        self.state = State::Coasting;
         self.elapsed()
+    }
+
+    fn note_alarm(&mut self) {
+        if self.state == State::Coasting {
+            self.disable();
+        }
     }
 
     fn silence(&mut self) {

@@ -1,15 +1,31 @@
-//! The table of QMP commands.
+//! The QMP commands: their table, and a module for each kind.
+
+mod dump;
+mod exact;
+pub mod inject;
+mod kernel;
+mod profile;
+mod queries;
+mod ras;
+mod snapshot;
+mod storm;
+mod sweep;
+pub mod writing;
 
 use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
+use super::Control;
 use super::jobs::Job;
-use super::{Control, dump, inject, queries, snapshot};
 use crate::options::Ending;
 use crate::qmp::{self, Caller, Command, Server};
 
+/// A reply as text. A tree of values would cost several times as much to make and to free.
+pub type Json = Box<RawValue>;
+
 pub enum Answer {
-    Now(Value),
+    Now(Json),
     Later(Box<dyn Job>),
 }
 
@@ -38,7 +54,7 @@ const COMMANDS: &[(&str, Handler)] = &[
         "query-sse",
         Handler::Query(|control| now(queries::sse(control))),
     ),
-    ("query-kernel", Handler::Query(super::kernel::query)),
+    ("query-kernel", Handler::Query(kernel::query)),
     ("stop", Handler::Action(|control| control.stop())),
     ("cont", Handler::Action(|control| control.cont())),
     (
@@ -52,30 +68,28 @@ const COMMANDS: &[(&str, Handler)] = &[
     ),
     (
         "inject-storm",
-        Handler::Full(|control, _, command| super::storm::start(control, command.arguments()?)),
+        Handler::Full(|control, _, command| storm::start(control, command.arguments()?)),
     ),
     (
         "inject-memory-error",
-        Handler::Full(|control, _, command| {
-            super::ras::memory_error(control, command.arguments()?)
-        }),
+        Handler::Full(|control, _, command| ras::memory_error(control, command.arguments()?)),
     ),
     (
         "profile",
-        Handler::Full(|control, _, command| super::profile::start(control, command.arguments()?)),
+        Handler::Full(|control, _, command| profile::start(control, command.arguments()?)),
     ),
-    ("query-stacks", Handler::Query(super::profile::stacks)),
+    ("query-stacks", Handler::Query(profile::stacks)),
     (
         "job-cancel",
         Handler::Full(|control, _, command| super::meter::cancel(control, command.arguments()?)),
     ),
     (
         "inject-sse-at",
-        Handler::Full(|control, _, command| super::exact::inject(control, command.arguments()?)),
+        Handler::Full(|control, _, command| exact::inject(control, command.arguments()?)),
     ),
     (
         "sweep-sse",
-        Handler::Full(|control, _, command| super::sweep::start(control, command.arguments()?)),
+        Handler::Full(|control, _, command| sweep::start(control, command.arguments()?)),
     ),
     ("inject-nmi", Handler::Action(inject::nmi)),
     ("sse-takeover", Handler::Query(snapshot::take_over)),
@@ -111,8 +125,8 @@ pub fn execute(control: &mut Control, caller: &Caller, command: &Command) -> Res
     }
 }
 
-pub fn value(reply: impl Serialize) -> Result<Value> {
-    serde_json::to_value(reply).map_err(qmp::Error::new)
+pub fn value(reply: impl Serialize) -> Result<Json> {
+    to_raw_value(&reply).map_err(qmp::Error::new)
 }
 
 pub fn now(reply: impl Serialize) -> Result {

@@ -9,17 +9,17 @@ mod trials;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::Control;
-use super::commands::{Answer, Result, value};
 use super::exact::{Aim, WAS_RESET};
 use super::inject::parse_timeout;
-use super::jobs::{Job, Outcome};
-use super::lifecycle::RunState;
-use super::meter::Meter;
+use super::{Answer, Result, value};
 use crate::instruction;
 use crate::paging::Unmapped;
 use crate::qmp::Error;
 use crate::qmp::exact::{self, CodeRange, Finding, Swept, Verdict};
+use crate::vm::control::Control;
+use crate::vm::control::jobs::{Job, Outcome};
+use crate::vm::control::lifecycle::RunState;
+use crate::vm::control::meter::Meter;
 use crate::vm::debug::{self, News, Session};
 use crate::vm::reports::Report;
 use crate::vm::state::Capture;
@@ -314,7 +314,7 @@ impl Sweep {
             let refused = |error| Error::new(format!("cannot return to the snapshot: {error}"));
             control.machine.roll_back(&self.capture).map_err(refused)?;
             control.machine.shared.reports().discard_halts();
-            self.session.engage(&control.machine)?;
+            self.session.engage()?;
             self.arm(armed);
             Ok(())
         })?;

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use vsbi::sse::{Counts, EventReport};
 
-use super::Control;
 use crate::qmp::schema::{EventInfo, EventName, HartInfo, SseInfo};
+use crate::vm::control::Control;
 use crate::vm::hart::{Link, OverflowSource};
 
 /// `query-cpus-fast`, which must not interrupt the guest.

@@ -1,11 +1,11 @@
 //! `dump-guest-memory`
 
-use super::Control;
-use super::commands::Result;
+use super::Result;
 use crate::dump::{self, Registers};
 use crate::qmp::files::DumpGuestMemory;
 use crate::qmp::{Caller, Error};
 use crate::snapshot::pages::Progress;
+use crate::vm::control::Control;
 use crate::vm::kvm::{self, RegId, Vcpu};
 
 pub fn dump(control: &mut Control, caller: &Caller, arguments: DumpGuestMemory) -> Result {
@@ -21,6 +21,7 @@ pub fn dump(control: &mut Control, caller: &Caller, arguments: DumpGuestMemory) 
     control.write_paused(false, |control| {
         let harts = control
             .machine
+            .shared
             .on_all(|hart| read(hart.registers.settled()?));
         let harts: std::result::Result<Vec<_>, _> = harts.into_iter().collect();
         let (harts, ram) = (harts.map_err(Error::new)?, control.machine.pages());

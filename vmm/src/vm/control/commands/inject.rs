@@ -6,12 +6,12 @@ use vsbi::abi::sse::EventId;
 use vsbi::pmu::COUNTERS;
 use vsbi::sse::{Obstacle, Origin, Outcome, Progress, Raised, Ticket};
 
-use super::Control;
-use super::commands::{Answer, Result, now, value};
-use super::jobs::{self, Job};
-use super::lifecycle::RunState;
+use super::{Answer, Result, now, value};
 use crate::qmp::Error;
 use crate::qmp::schema::{EventName, Inject, InjectStatus, Injected, MERGED};
+use crate::vm::control::Control;
+use crate::vm::control::jobs::{self, Job};
+use crate::vm::control::lifecycle::RunState;
 use crate::vm::hart::Hart;
 use crate::vm::reports::Report;
 use crate::vm::shared::Watch;
@@ -51,7 +51,7 @@ pub fn sse(control: &mut Control, arguments: Inject) -> Result {
         }
         machine.shared.sse.raise(event, hart, Origin::Host)
     } else {
-        machine.on_hart(hart, move |hart: &mut Hart| {
+        machine.shared.on_hart(hart, move |hart: &mut Hart| {
             counter
                 .map(|counter| hart.pmu.force_overflow(counter))
                 .transpose()?;
@@ -118,7 +118,7 @@ pub fn nmi(control: &mut Control) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn parse_timeout(seconds: Option<f64>) -> Result<Duration> {
+pub fn parse_timeout(seconds: Option<f64>) -> Result<Duration> {
     match seconds.unwrap_or(DEFAULT_TIMEOUT) {
         seconds @ 0.0..=MAX_TIMEOUT => Ok(Duration::from_secs_f64(seconds)),
         seconds => Err(Error::new(format!(
@@ -128,16 +128,16 @@ pub(super) fn parse_timeout(seconds: Option<f64>) -> Result<Duration> {
 }
 
 impl Control<'_> {
-    pub(super) fn check_hart(&self, hart: usize) -> Result<()> {
+    pub fn check_hart(&self, hart: usize) -> Result<()> {
         self.machine.shared.check_hart(hart).map_err(Error::new)
     }
 
-    pub(super) fn check_target(&self, event: EventId, hart: usize) -> Result<()> {
+    pub fn check_target(&self, event: EventId, hart: usize) -> Result<()> {
         (self.machine.shared.check_target(event, hart)).map_err(Error::new)
     }
 
     /// Why an occurrence has not ended, unless it just has.
-    pub(super) fn why_unfinished(&self, ticket: Ticket) -> Option<String> {
+    pub fn why_unfinished(&self, ticket: Ticket) -> Option<String> {
         self.machine.refresh();
         Some(match self.machine.shared.sse.progress(ticket) {
             // Its report is on the way.
@@ -161,7 +161,7 @@ impl Control<'_> {
     }
 
     /// Why a pending event does not run now, if there is a reason: a fixed word, and a clause.
-    pub(super) fn explain(&self, obstacle: Option<Obstacle>) -> Option<(&'static str, String)> {
+    pub fn explain(&self, obstacle: Option<Obstacle>) -> Option<(&'static str, String)> {
         obstacle.map(describe).or_else(|| match self.state {
             RunState::Running if self.machine.shared.output_is_full() => Some((
                 "output-blocked",
@@ -173,7 +173,7 @@ impl Control<'_> {
     }
 }
 
-pub(super) fn describe(obstacle: Obstacle) -> (&'static str, String) {
+pub fn describe(obstacle: Obstacle) -> (&'static str, String) {
     match obstacle {
         Obstacle::HartStopped => (
             "hart-stopped",

@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::Control;
-use super::commands::{Answer, Result, value};
-use super::jobs::{Job, Outcome};
-use super::lifecycle::RunState;
+use super::{Answer, Result, value};
 use crate::qmp::files::{PROGRESS_EVENT, Written};
 use crate::qmp::{self, Caller};
 use crate::snapshot::pages::Progress;
 use crate::sync::lock;
+use crate::vm::control::Control;
+use crate::vm::control::jobs::{Job, Outcome};
+use crate::vm::control::lifecycle::RunState;
 use crate::vm::reports::Report;
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(250);
@@ -47,7 +47,7 @@ struct Waiter {
 impl Control<'_> {
     /// Refuses a command that would change what is being written. An event that is raised now only
     /// becomes pending, after the moment that the file shows.
-    pub(super) fn admit(&mut self, command: &str) -> Result<()> {
+    pub fn admit(&mut self, command: &str) -> Result<()> {
         match (&mut self.writing, command) {
             (None, _) | (_, "quit" | "inject-sse" | "inject-nmi" | "job-cancel") => {}
             (Some(writing), "stop") => writing.resume = false,
@@ -62,7 +62,7 @@ impl Control<'_> {
     }
 
     /// Takes the descriptor that the caller passed, if nothing can be lost by writing to it.
-    pub(super) fn take_empty_file(&self, caller: &Caller, name: &str) -> Result<File> {
+    pub fn take_empty_file(&self, caller: &Caller, name: &str) -> Result<File> {
         let server = self.server.as_ref();
         let server = server.ok_or_else(|| qmp::Error::new("there is no control socket"))?;
         let file = File::from(server.borrow_mut().take_descriptor(caller, name)?);
@@ -80,7 +80,7 @@ impl Control<'_> {
 
     /// Pauses the VM, has `prepare` look at it, and runs what that returns on a thread. A VM that
     /// was running goes on afterwards, unless `hold` is set and all went well.
-    pub(super) fn write_paused<W>(
+    pub fn write_paused<W>(
         &mut self,
         hold: bool,
         prepare: impl FnOnce(&mut Self) -> Result<W>,
@@ -107,8 +107,6 @@ impl Control<'_> {
         &self,
         write: impl FnOnce(Progress) -> io::Result<u64> + Send + 'static,
     ) -> Result<Arc<Work>> {
-        // SAFETY: ignoring a signal installs no code. A write past RLIMIT_FSIZE then merely fails.
-        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         let shared = Arc::new(Work::default());
         let (work, reports) = (shared.clone(), self.machine.shared.reports().clone());
         let body = move || {
@@ -129,7 +127,7 @@ impl Control<'_> {
     }
 
     /// The thread has ended, whether or not anybody still waits for it.
-    pub(super) fn finish_writing(&mut self) {
+    pub fn finish_writing(&mut self) {
         // The writer's buffers leave holes all over the heap, which would stay resident.
         // SAFETY: it takes no pointer, and touches only free memory.
         #[cfg(target_env = "gnu")]

@@ -6,13 +6,13 @@ use hdrhistogram::Histogram;
 use vsbi::abi::sse::EventId;
 use vsbi::sse::{Notice, Origin, Outcome, Ticket};
 
-use super::Control;
-use super::commands::{Answer, Result, value};
 use super::inject::parse_timeout;
-use super::jobs::{self, Job};
-use super::meter::{self, Meter};
+use super::{Answer, Result, value};
 use crate::qmp::Error;
 use crate::qmp::tools::{self, Percentiles, StormReport};
+use crate::vm::control::Control;
+use crate::vm::control::jobs::{self, Job};
+use crate::vm::control::meter::{self, Meter};
 use crate::vm::reports::Report;
 use crate::vm::shared::Watch;
 use crate::vm::stopwatch::Stopwatch;

@@ -2,13 +2,13 @@
 
 use serde_json::json;
 
-use super::Control;
-use super::commands::{Result, now};
-use super::lifecycle::RunState;
+use super::{Result, now};
 use crate::qmp::files::SaveSnapshot;
 use crate::qmp::{Caller, Error};
 use crate::snapshot;
 use crate::snapshot::pages::Progress;
+use crate::vm::control::Control;
+use crate::vm::control::lifecycle::RunState;
 
 pub fn save(control: &mut Control, caller: &Caller, arguments: SaveSnapshot) -> Result {
     let file = control.take_empty_file(caller, &arguments.fdname)?;

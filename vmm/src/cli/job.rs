@@ -1,46 +1,19 @@
 //! Running a long command: a line of progress on a terminal, and Ctrl-C to end it early.
 
-use std::io::{IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Target;
+use crate::progress::Line;
 use crate::qmp::tools::{JobId, JobProgress};
 use crate::qmp::{Client, ClientError};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-/// A line on standard error that is rewritten in place, and erased when dropped.
-pub struct Line {
-    visible: bool,
-}
-
-impl Line {
-    pub fn new() -> Self {
-        Self {
-            visible: std::io::stderr().is_terminal(),
-        }
-    }
-
-    pub fn show(&self, text: &str) {
-        if self.visible {
-            // Nothing depends on it.
-            let _ = std::io::stderr()
-                .write_all(format!("\r{}\x1b[K", crate::log::printable(text)).as_bytes());
-        }
-    }
-}
-
-impl Drop for Line {
-    fn drop(&mut self) {
-        self.show("");
-    }
-}
-
 /// A `job-id` that no other client has.
-pub fn job_id() -> String {
+pub fn new_id() -> String {
     let now = std::time::SystemTime::UNIX_EPOCH
         .elapsed()
         .unwrap_or_default();
@@ -57,7 +30,7 @@ pub fn follow<T: DeserializeOwned>(
     mut describe: impl FnMut(JobProgress) -> String,
 ) -> Result<T, ClientError> {
     catch_interrupts();
-    let line = Line::new();
+    let line = Line::default();
     client.execute_watching(command, arguments, |event| {
         let Some(progress) = JobProgress::deserialize(&event["data"])
             .ok()

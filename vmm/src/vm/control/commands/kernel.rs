@@ -3,16 +3,18 @@
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
-use super::Control;
-use super::commands::{Result, now};
+use super::{Result, now};
 use crate::qmp::Error;
 use crate::symbols::{KernelInfo, KernelSymbols};
 use crate::vm::BUILT_IN_GUEST;
+use crate::vm::control::Control;
 use crate::vm::kvm::RegId;
 
 pub fn query(control: &mut Control) -> Result {
     let machine = &control.machine;
-    let vectors = machine.on_all(|hart| hart.registers.settled()?.get(RegId::STVEC));
+    let vectors = machine
+        .shared
+        .on_all(|hart| hart.registers.settled()?.get(RegId::STVEC));
     let symbols = match (&machine.options.kernel, machine.boot.kernel.file()) {
         (None, _) if machine.options.kernel_unknown => KernelSymbols::Gone,
         (None, _) => KernelSymbols::built_in(BUILT_IN_GUEST).map_err(Error::new)?,

@@ -2,11 +2,12 @@
 
 use vsbi::abi::ras;
 
-use super::commands::Result;
-use super::{Control, inject};
+use super::Result;
+use super::inject;
 use crate::qmp::Error;
 use crate::qmp::schema::{EventName, Inject};
 use crate::qmp::tools::{MemoryError, Severity};
+use crate::vm::control::Control;
 
 pub fn memory_error(control: &mut Control, arguments: MemoryError) -> Result {
     let MemoryError {

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use vsbi::abi::sse::EventId;
 
-use super::Control;
-use super::commands::{Answer, Result, value};
 use super::inject::{describe, parse_timeout};
-use super::jobs::{Job, Outcome};
+use super::{Answer, Result, value};
 use crate::instruction;
 use crate::qmp::Error;
 use crate::qmp::exact::{InjectAt, InjectedAt};
+use crate::vm::control::Control;
+use crate::vm::control::jobs::{Job, Outcome};
 use crate::vm::debug::{self, News, POKE, Session};
 use crate::vm::hart::Refusal;
 use crate::vm::reports::Report;
@@ -42,10 +42,12 @@ impl Aim {
         if !self.allows(hart) {
             return Ok(Some(format!("it ran only on other harts, such as {hart}")));
         }
-        let refusal = session.on_hart(hart, move |hart| match hart.refusal(self.event) {
-            None => hart.inject_here(self.event).map(|()| None),
-            refusal => Ok(refusal),
-        });
+        let refusal = session
+            .shared
+            .on_hart(hart, move |hart| match hart.refusal(self.event) {
+                None => hart.inject_here(self.event).map(|()| None),
+                refusal => Ok(refusal),
+            });
         Ok(refusal.map_err(Error::new)?.map(|refusal| {
             let why = match refusal {
                 Refusal::Obstacle(obstacle) => describe(obstacle).1,
@@ -136,7 +138,7 @@ impl Exact {
     }
 
     fn pass(&mut self, control: &Control, hart: usize) -> Result<()> {
-        self.session.gather(&control.machine)?;
+        self.session.gather()?;
         let poke = Instant::now() + POKE;
         self.stage = Stage::Passing { hart, poke };
         match self.session.step(hart, false)? {
@@ -146,7 +148,7 @@ impl Exact {
     }
 
     fn rearm(&mut self, control: &Control) -> Result<()> {
-        self.session.gather(&control.machine)?;
+        self.session.gather()?;
         self.session.arm([self.physical]);
         self.stage = Stage::Armed;
         (0..control.machine.hart_count()).for_each(|hart| self.session.release(hart));

@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::Control;
-use super::commands::{Answer, Result, now, value};
-use super::jobs::{Job, Outcome};
-use super::meter::{self, Meter};
+use super::{Answer, Result, now, value};
 use crate::qmp::Error;
 use crate::qmp::tools::{Profile, Samples};
+use crate::vm::control::Control;
+use crate::vm::control::jobs::{Job, Outcome};
+use crate::vm::control::meter::{self, Meter};
 use crate::vm::hart::{Hart, Tally};
 use crate::vm::reports::Report;
 use crate::vm::shared::Shared;
@@ -22,7 +22,7 @@ const MAX_DURATION: f64 = 604_800.0;
 const ROOM: usize = 128 << 10;
 
 pub fn stacks(control: &mut Control) -> Result {
-    let stacks = control.machine.on_all(Hart::stack).into_iter();
+    let stacks = control.machine.shared.on_all(Hart::stack).into_iter();
     now(stacks
         .map(|stack| stack.map_err(Error::new))
         .collect::<Result<Vec<_>>>()?)
@@ -52,7 +52,7 @@ pub fn start(control: &mut Control, arguments: Profile) -> Result {
     harts
         .iter()
         .try_for_each(|&hart| control.check_hart(hart))?;
-    if machine.on_all(Hart::is_sampled).contains(&true) {
+    if machine.shared.on_all(Hart::is_sampled).contains(&true) {
         return Err(Error::new(
             "another client is taking a profile; wait for it to end",
         ));
@@ -69,6 +69,7 @@ pub fn start(control: &mut Control, arguments: Profile) -> Result {
         let tally = Arc::new(Mutex::new(Tally::new(hart, ROOM / harts.len())));
         job.tallies.push(tally.clone());
         machine
+            .shared
             .on_hart(hart, move |hart| {
                 hart.start_sampling(period, pc_only, tally)
             })
