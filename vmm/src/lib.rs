@@ -7,6 +7,7 @@ pub mod cli;
 pub mod devices;
 pub mod doorbell;
 pub mod dump;
+pub mod heap;
 pub mod instruction;
 pub mod layout;
 pub mod log;

@@ -5,6 +5,9 @@
 
 #![cfg_attr(not(test), no_main)]
 
+#[global_allocator]
+static HEAP: vmm::heap::Heap = vmm::heap::Heap;
+
 // SAFETY: with `no_main`, nothing else defines this symbol.
 #[cfg_attr(not(test), unsafe(no_mangle))]
 #[cfg_attr(test, allow(dead_code))]
