@@ -85,9 +85,12 @@ fn self_inject(rounds: u64) -> u64 {
     cost
 }
 
-/// The time that each overflow adds to spinning for `instructions` after each of `starts` starts of
+/// The time that each overflow adds to spinning for some `nanoseconds` after each of `starts` starts of
 /// the counter.
-fn cost_of_sampling(handler: sse::Handler, starts: u64, instructions: u64) -> u64 {
+fn cost_of_sampling(handler: sse::Handler, starts: u64, nanoseconds: u64) -> u64 {
+    // A hart may run more than one instruction a nanosecond.
+    let probes = (0..5).map(|_| time::measure(|| time::spin(PERIOD)));
+    let instructions = nanoseconds * PERIOD / probes.fold(PERIOD, u64::min);
     let time_with = |period| {
         let once = |_| {
             counter().arm(period).unwrap();
