@@ -107,7 +107,7 @@ impl Hart {
     fn run(&mut self) {
         while self.state != State::Ended {
             if let Err(error) = self.turn() {
-                self.halt(Report::Fault(format!("hart {}: {error}", self.index)));
+                self.fail(&error);
             }
         }
     }
@@ -254,6 +254,18 @@ impl Hart {
             "hart {} at pc {pc:#x} {what}",
             self.index
         )));
+    }
+
+    /// Ends the hart because a call to KVM has failed. The pc comes straight from KVM: the register
+    /// cache would answer a failed read with an old value.
+    #[cold]
+    fn fail(&mut self, error: &kvm::Error) {
+        let place = match self.registers.vcpu().get(kvm::RegId::PC) {
+            Ok(pc) => format!("pc {pc:#x}"),
+            Err(_) => "a pc that KVM does not tell".into(),
+        };
+        let cause = format!("hart {} at {place}: {error}", self.index);
+        self.halt(Report::Fault(cause));
     }
 
     /// Stands still until the main thread has decided what becomes of the VM.
