@@ -7,6 +7,7 @@ mod debian;
 mod disks;
 mod lifecycle;
 mod machine;
+mod resets;
 
 use integration::{Vm, files};
 

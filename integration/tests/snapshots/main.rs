@@ -1,6 +1,8 @@
 //! Snapshots, dumps and crash takeover.
 #![cfg(target_arch = "riscv64")]
 
+mod backing;
+mod clones;
 mod dumps;
 mod files;
 mod linux;

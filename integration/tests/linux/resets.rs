@@ -1,0 +1,1 @@
+//! The test finisher, and disk writes that a reset overtakes.

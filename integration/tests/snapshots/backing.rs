@@ -1,0 +1,1 @@
+//! A restored VM whose snapshot file is changed under it.

@@ -1,0 +1,1 @@
+//! What sets the clones of one snapshot apart.
