@@ -12,6 +12,7 @@ pub mod place;
 mod process;
 mod qmp;
 pub mod report;
+pub mod threads;
 mod vm;
 
 pub use serde_json::{Value, json};

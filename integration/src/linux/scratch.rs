@@ -25,6 +25,15 @@ impl Scratch {
     pub fn path(&self, name: &str) -> String {
         self.0.path().join("top").join(name).display().to_string()
     }
+
+    /// Makes every write to it wait in the kernel, until [`Scratch::thaw`].
+    pub fn freeze(&self) {
+        on_host(&format!("fsfreeze --freeze {}", self.path("")));
+    }
+
+    pub fn thaw(&self) {
+        on_host(&format!("fsfreeze --unfreeze {}", self.path("")));
+    }
 }
 
 impl Drop for Scratch {
