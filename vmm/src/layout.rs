@@ -5,10 +5,15 @@
 /// The size of a page, and of every small device's register window.
 pub const PAGE_SIZE: u64 = 0x1000;
 
+/// SiFive's test finisher, which powers off and reboots.
+pub const FINISHER_BASE: u64 = 0x0010_0000;
 /// The goldfish real-time clock.
 pub const RTC_BASE: u64 = 0x0010_1000;
 /// A page outside RAM that no device and no device tree node uses.
 pub const MARKER_PAGE: u64 = 0x0010_2000;
+/// The VM generation ID.
+pub const VMGENID_BASE: u64 = 0x0010_3000;
+pub const VMGENID_SIZE: u64 = 16;
 /// Our PLIC, on hosts where KVM offers no AIA.
 pub const PLIC_BASE: u64 = 0x0c00_0000;
 /// Room for two contexts on each of KVM's 1,024 harts.
@@ -32,6 +37,8 @@ pub const KERNEL_BASE: u64 = 0x8020_0000;
 
 /// Wired interrupts are numbered from 1 to this.
 pub const IRQ_SOURCES: u32 = 31;
+/// Tells of a new generation ID.
+pub const VMGENID_IRQ: u32 = 9;
 /// The 16550's interrupt.
 pub const UART_IRQ: u32 = 10;
 /// The clock's alarm.

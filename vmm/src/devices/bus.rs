@@ -4,7 +4,8 @@ use super::Devices;
 use super::plic::Plic;
 use super::virtio::Slot;
 use crate::layout::{
-    PAGE_SIZE, PLIC_BASE, PLIC_SIZE, RTC_BASE, UART_BASE, VIRTIO_BASE, VIRTIO_SLOTS,
+    FINISHER_BASE, PAGE_SIZE, PLIC_BASE, PLIC_SIZE, RTC_BASE, UART_BASE, VIRTIO_BASE, VIRTIO_SLOTS,
+    VMGENID_BASE, VMGENID_SIZE,
 };
 use crate::sync::lock;
 
@@ -14,6 +15,9 @@ enum Target<'a> {
     Uart(u8),
     Plic(&'a Plic, u64),
     Rtc(u64),
+    VmGenId(u8),
+    /// It has no state. The hart acts on its [commands](super::finisher::Command).
+    Finisher,
 }
 
 impl Devices {
@@ -30,6 +34,10 @@ impl Devices {
             offset.try_into().ok().map(Target::Uart)
         } else if let Some(offset) = within(PLIC_BASE, PLIC_SIZE) {
             Some(Target::Plic(self.plic.as_ref()?, offset))
+        } else if let Some(offset) = within(VMGENID_BASE, VMGENID_SIZE) {
+            offset.try_into().ok().map(Target::VmGenId)
+        } else if within(FINISHER_BASE, PAGE_SIZE).is_some() {
+            Some(Target::Finisher)
         } else {
             within(RTC_BASE, PAGE_SIZE).map(Target::Rtc)
         }
@@ -42,6 +50,8 @@ impl Devices {
             Some(Target::Uart(offset)) => lock(&self.uart).read(offset).into(),
             Some(Target::Plic(plic, offset)) => plic.read(offset).into(),
             Some(Target::Rtc(offset)) => lock(&self.rtc).read(offset).into(),
+            Some(Target::VmGenId(offset)) => self.vmgenid.read(offset),
+            Some(Target::Finisher) => 0,
             None => return false,
         };
         data.iter_mut()
@@ -61,6 +71,7 @@ impl Devices {
             Some(Target::Uart(offset)) => lock(&self.uart).write(offset, value.to_le_bytes()[0]),
             Some(Target::Plic(plic, offset)) => plic.write(offset, value),
             Some(Target::Rtc(offset)) => lock(&self.rtc).write(offset, value),
+            Some(Target::VmGenId(_) | Target::Finisher) => {}
             None => return false,
         }
         true

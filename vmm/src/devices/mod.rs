@@ -5,6 +5,7 @@
 
 mod bus;
 mod console;
+pub mod finisher;
 mod irq;
 mod plic;
 mod rtc;
@@ -12,8 +13,10 @@ mod setup;
 #[cfg(test)]
 pub(crate) mod tests;
 mod virtio;
+mod vmgenid;
 mod watch;
 
+use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 
 use event_manager::MutEventSubscriber;
@@ -29,22 +32,46 @@ use self::plic::Plic;
 use self::rtc::Rtc;
 pub use self::setup::{DeviceOptions, Error, Wiring};
 use self::virtio::Slot;
-pub use self::virtio::block::{DiskError, DiskHandle, DiskOption, Stamp};
+pub use self::virtio::block::{DiskError, DiskHandle, DiskOption, Drain, Stamp, WriteCheck};
 use self::virtio::net::{self, Net};
 pub use self::virtio::net::{NetOption, TapError};
+pub use self::vmgenid::VmGenId;
 pub(crate) use self::watch::watch;
 use crate::layout::{VIRTIO_SLOTS, virtio_base};
 use crate::output::Output;
 use crate::sync::lock;
 
-/// Saved state does not fit these devices, in the respect named.
+/// Saved state does not fit a device.
 #[derive(Debug, thiserror::Error)]
-#[error("the saved devices differ from this VM's in {0}")]
-pub struct Mismatch(&'static str);
+#[error("{device} does not fit the snapshot: its {what} is {saved} there, and {ours} here")]
+pub struct Mismatch {
+    device: String,
+    what: &'static str,
+    saved: String,
+    ours: String,
+}
 
 impl Mismatch {
-    fn unless(same: bool, what: &'static str) -> Result<(), Self> {
-        if same { Ok(()) } else { Err(Self(what)) }
+    fn new(device: &str, what: &'static str, saved: impl Display, ours: impl Display) -> Self {
+        Self {
+            device: device.into(),
+            what,
+            saved: saved.to_string(),
+            ours: ours.to_string(),
+        }
+    }
+
+    fn compare<T: Display + PartialEq>(
+        device: &str,
+        what: &'static str,
+        saved: T,
+        ours: T,
+    ) -> Result<(), Self> {
+        if saved == ours {
+            Ok(())
+        } else {
+            Err(Self::new(device, what, saved, ours))
+        }
     }
 }
 
@@ -55,6 +82,18 @@ pub struct DevicesState {
     uart: console::State,
     rtc: rtc::State,
     virtio: Vec<virtio::State>,
+    #[serde(default)]
+    vmgenid: vmgenid::State,
+}
+
+impl DevicesState {
+    /// The harts that have enabled an interrupt at the PLIC.
+    pub fn plic_targets(&self, irq: u32) -> Vec<usize> {
+        self.plic
+            .iter()
+            .flat_map(|plic| plic.targets(irq))
+            .collect()
+    }
 }
 
 /// All of a VM's devices.
@@ -63,9 +102,11 @@ pub struct Devices {
     console: Output,
     uart: Arc<Mutex<Uart>>,
     rtc: Arc<Mutex<Rtc>>,
+    vmgenid: VmGenId,
     /// By slot: the disks, the network devices, and entropy.
     virtio: Vec<Arc<Slot>>,
     disks: Vec<DiskHandle>,
+    drain: Arc<Drain>,
     networks: Vec<Network>,
 }
 
@@ -128,6 +169,23 @@ impl Devices {
         &self.disks
     }
 
+    /// The disk writes that a reset has overtaken.
+    pub fn drain(&self) -> &Drain {
+        &self.drain
+    }
+
+    /// Sets or removes the check that every disk makes before it writes.
+    pub fn check_writes(&self, check: Option<&WriteCheck>) {
+        for disk in &self.disks {
+            disk.device.with(|mmio| mmio.check_writes(check.cloned()));
+        }
+    }
+
+    /// The VM generation ID.
+    pub fn vmgenid(&self) -> &VmGenId {
+        &self.vmgenid
+    }
+
     /// The number of virtio-mmio slots in use.
     pub fn virtio_slots(&self) -> u32 {
         self.virtio.len().try_into().unwrap_or(VIRTIO_SLOTS)
@@ -142,6 +200,7 @@ impl Devices {
     /// Lets the devices go on.
     pub fn resume(&self) {
         self.set_paused(false);
+        self.vmgenid.resume();
     }
 
     fn set_paused(&self, paused: bool) {
@@ -153,9 +212,11 @@ impl Devices {
     }
 
     /// Returns every device to its power-on state and lowers its line. Paused devices stay so.
+    /// Guest memory is free for other uses only once the [`Drain`] is over.
     pub fn reset(&self) {
         lock(&self.uart).reset();
         lock(&self.rtc).reset();
+        self.vmgenid.reset();
         self.virtio
             .iter()
             .for_each(|device| device.with(|mmio| mmio.reset()));
@@ -168,6 +229,7 @@ impl Devices {
             plic: self.plic.as_ref().map(|plic| plic.save()),
             uart: lock(&self.uart).save(),
             rtc: lock(&self.rtc).state.clone(),
+            vmgenid: self.vmgenid.save(),
             virtio: self
                 .virtio
                 .iter()
@@ -178,12 +240,15 @@ impl Devices {
 
     /// Gives paused devices a saved state. They raise their lines as they resume.
     pub fn restore(&self, state: &DevicesState) -> Result<(), Mismatch> {
-        Mismatch::unless(self.virtio.len() == state.virtio.len(), "their number")?;
-        match (&self.plic, &state.plic) {
-            (Some(plic), Some(state)) => plic.restore(state)?,
-            (None, None) => {}
-            _ => return Err(Mismatch("the interrupt controller")),
+        let (saved, ours) = (state.virtio.len(), self.virtio.len());
+        Mismatch::compare("the VM", "number of virtio devices", saved, ours)?;
+        let name = |is_plic| if is_plic { "a PLIC" } else { "an APLIC" };
+        let [saved, ours] = [state.plic.is_some(), self.plic.is_some()].map(name);
+        Mismatch::compare("the VM", "interrupt controller", saved, ours)?;
+        if let Some((plic, state)) = self.plic.as_ref().zip(state.plic.as_ref()) {
+            plic.restore(state)?;
         }
+        self.vmgenid.restore(&state.vmgenid);
         lock(&self.uart).restore(&state.uart)?;
         lock(&self.rtc).state = state.rtc.clone();
         self.virtio
@@ -197,6 +262,12 @@ impl Devices {
 #[expect(clippy::cast_possible_truncation, reason = "that is the purpose")]
 fn halves(value: u64) -> [u32; 2] {
     [value as u32, (value >> 32) as u32]
+}
+
+/// The eight bytes at `offset`, as a guest loads them. Those past the end are zero.
+fn load(bytes: &[u8], offset: usize) -> u64 {
+    let bytes = bytes.iter().skip(offset).take(8);
+    bytes.rfold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
 /// Fills as much of `bytes` as the host's generator yields at once, and returns how much.

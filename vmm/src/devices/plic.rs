@@ -66,6 +66,11 @@ impl State {
         }
     }
 
+    /// The harts that have enabled a source.
+    pub fn targets(&self, irq: u32) -> impl Iterator<Item = usize> {
+        (0..self.harts.len()).filter(move |&hart| self.harts[hart].enabled >> irq & 1 != 0)
+    }
+
     fn decode(&self, offset: u64) -> Option<Register> {
         // Even contexts are machine mode's, which a guest does not have.
         let context = |base: u64, stride: u64| {
@@ -184,10 +189,8 @@ impl Plic {
 
     pub fn restore(&self, state: &State) -> Result<(), Mismatch> {
         self.change(|inner| {
-            Mismatch::unless(
-                state.harts.len() == inner.raised.len(),
-                "the number of harts",
-            )?;
+            let (saved, ours) = (state.harts.len(), inner.raised.len());
+            Mismatch::compare("the PLIC", "number of harts", saved, ours)?;
             inner.state = state.clone();
             Ok(())
         })

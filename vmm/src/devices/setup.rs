@@ -15,8 +15,8 @@ use super::virtio::Slot;
 use super::virtio::block::{Block, DiskError, DiskHandle, DiskOption};
 use super::virtio::entropy::Entropy;
 use super::virtio::net::{self, Net, NetOption, TapError};
-use super::{Devices, Network};
-use crate::layout::{RTC_IRQ, UART_IRQ, VIRTIO_SLOTS, virtio_irq};
+use super::{Devices, Drain, Network, VmGenId};
+use crate::layout::{RTC_IRQ, UART_IRQ, VIRTIO_SLOTS, VMGENID_IRQ, virtio_irq};
 
 // The options of `hartbreak run` that choose devices.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -62,6 +62,8 @@ pub enum Error {
     TooMany,
     #[error("cannot set up the clock: {0}")]
     Clock(io::Error),
+    #[error("cannot draw a generation ID: {0}")]
+    GenerationId(io::Error),
 }
 
 impl Devices {
@@ -94,9 +96,10 @@ impl Devices {
 
         let mut virtio: Vec<Arc<Slot>> = Vec::new();
         let (mut disks, mut networks) = (Vec::new(), Vec::new());
+        let drain = Arc::<Drain>::default();
         let mut slot = 0;
         for option in &options.disk {
-            let block = Block::attach(option, virtio.len(), &memory, line(slot));
+            let block = Block::attach(option, virtio.len(), &memory, line(slot), &drain);
             let device = block.map_err(|source| Error::Disk {
                 path: option.path.clone(),
                 source,
@@ -124,6 +127,7 @@ impl Devices {
         }
         virtio.push(Arc::new(Slot::new(Entropy::attach(&memory, line(slot)))));
         let rtc = Rtc::new(controller.line(RTC_IRQ)).map_err(Error::Clock)?;
+        let vmgenid = VmGenId::new(controller.line(VMGENID_IRQ)).map_err(Error::GenerationId)?;
         // The console comes last, because it takes over the terminal.
         let (console, input) = console::open(options.serial.as_deref(), wiring.quit)?;
         let uart = Uart::new(console.clone(), input, controller.line(UART_IRQ));
@@ -132,8 +136,10 @@ impl Devices {
             console,
             uart: Arc::new(Mutex::new(uart)),
             rtc: Arc::new(Mutex::new(rtc)),
+            vmgenid,
             virtio,
             disks,
+            drain,
             networks,
         })
     }

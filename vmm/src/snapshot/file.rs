@@ -149,6 +149,15 @@ impl Snapshot {
 
     /// Reads all of its RAM, and checks it.
     pub fn verify(&self, progress: Progress) -> Result<(), Error> {
+        self.read_memory(progress, |_, _| Ok(()))
+    }
+
+    /// Shows `visit` each run of pages that are not zero, and then checks what it has shown.
+    pub fn read_memory(
+        &self,
+        progress: Progress,
+        mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+    ) -> Result<(), Error> {
         let mut checksum = XxHash64::default();
         pages::nonzero_runs(
             &pages::stored(&self.file, self.state.shape.memory)?,
@@ -156,7 +165,7 @@ impl Snapshot {
             progress,
             |offset, run| {
                 add_to(&mut checksum, offset, run);
-                Ok(())
+                visit(offset, run)
             },
         )?;
         Error::damaged_unless(

@@ -67,6 +67,15 @@ pub struct AiaState {
     pub imsics: Vec<Vec<[u64; 2]>>,
 }
 
+impl AiaState {
+    /// The hart that an enabled source interrupts.
+    pub fn target_of(&self, irq: u32) -> Option<usize> {
+        const HART_INDEX_SHIFT: u32 = 18;
+        let hart = self.target[irq as usize - 1] >> HART_INDEX_SHIFT;
+        (self.setie >> irq & 1 != 0).then_some(hart as usize)
+    }
+}
+
 impl State {
     /// Checks the sizes, which those who take up the parts rely on.
     pub(super) fn check(&self) -> Result<(), Error> {
@@ -119,9 +128,16 @@ impl Processor {
             let (saved, host) = (&self.mmu_type, &host.mmu_type);
             format!("its MMU is {host}, and the guest's {saved:.16}")
         } else if blocks.any(|(saved, host)| saved.is_some() && saved != host) {
-            "its cache blocks have another size".into()
+            let [saved, host] =
+                [self, host].map(|it| it.cache_blocks.map(|size| size.unwrap_or(0)));
+            format!(
+                "its blocks for Zicbom, Zicboz and Zicbop have {host:?} bytes, and the guest's {saved:?}"
+            )
         } else if self.imsic_ids > host.imsic_ids {
-            "it has no AIA, or one with fewer interrupt identities than the guest's".into()
+            let [saved, host] = [self, host].map(|it| it.imsic_ids.unwrap_or(0));
+            format!(
+                "it has no AIA, or too small a one: {host} interrupt identities, and the guest's {saved}"
+            )
         } else {
             return Ok(());
         };

@@ -38,6 +38,8 @@ pub struct Machine<'a> {
     pub(super) paused_at: Option<u64>,
     /// The snapshot that RAM is mapped from, if any.
     pub(super) backing: Option<Backing>,
+    /// The harts that are to hear of a new generation ID, at the next resume.
+    pub(super) resume_first: Vec<usize>,
 }
 
 impl<'a> Machine<'a> {
@@ -105,6 +107,7 @@ impl<'a> Machine<'a> {
             threads: Vec::new(),
             paused_at: None,
             backing: None,
+            resume_first: Vec::new(),
         };
         machine.mark_stopped_harts();
         Ok((machine, vcpus, loaded))
@@ -124,6 +127,12 @@ impl<'a> Machine<'a> {
             };
             output.on_room(Box::new(wake));
         }
+        let shared = Arc::downgrade(&self.shared);
+        self.shared.devices.drain().on_done(move || {
+            if let Some(shared) = shared.upgrade() {
+                shared.reports().send(Report::Drained);
+            }
+        });
         let paused = self.options.paused || self.options.restore.is_some();
         let marker = self.instance.get().marker;
         if paused {
@@ -171,12 +180,20 @@ impl<'a> Machine<'a> {
                 hart.registers.settled()?.set(RegId::TIME, time)
             })?;
             self.shared.devices.resume();
-            self.shared.on_all(Hart::resume);
+            self.resume_harts();
         }
         Ok(())
     }
 
-    /// Returns the VM to power-on, and leaves it paused.
+    /// The first half of a reset. Tells whether the second can follow; if not, [`Report::Drained`]
+    /// will come.
+    pub fn reset_devices(&mut self) -> Result<bool, Error> {
+        self.pause()?;
+        self.shared.devices.reset();
+        Ok(!self.shared.devices.drain().is_pending())
+    }
+
+    /// Returns the VM to power-on, and leaves it paused. Call [`Machine::reset_devices`] first.
     pub fn reset(&mut self) -> Result<(), Error> {
         self.rebuild(|machine, instance, vcpus| {
             let Shared { ram, devices, .. } = &*machine.shared;
@@ -283,6 +300,11 @@ fn make_room_for(kvm: &Kvm, harts: usize) -> Result<(), Error> {
     if harts > most {
         return Err(Error::TooManyHarts { asked: harts, most });
     }
+    lift_descriptor_limit();
+    Ok(())
+}
+
+pub(super) fn lift_descriptor_limit() {
     let mut limit = libc::rlimit {
         rlim_cur: 0,
         rlim_max: 0,
@@ -294,5 +316,4 @@ fn make_room_for(kvm: &Kvm, harts: usize) -> Result<(), Error> {
             libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit);
         }
     }
-    Ok(())
 }

@@ -29,8 +29,8 @@ pub enum Report {
     },
     /// The thread that wrote a snapshot or a dump has ended.
     Written,
-    /// Somebody waits to write the snapshot file that RAM is mapped from.
-    SnapshotWanted,
+    /// The disk writes that a reset had overtaken have ended.
+    Drained,
     /// An occurrence of an event that somebody waits for is over.
     Ended(Ticket, Outcome),
     /// For whoever has set breakpoints, unless a new epoch has begun since.

@@ -12,6 +12,7 @@ use super::debug::Breakpoints;
 use super::hart::{Hart, Link, Reply, RollCall};
 use super::ram::Ram;
 use super::reports::{Report, Reports};
+use super::state::lease;
 use super::stopwatch::{Stopwatch, Stopwatches};
 use super::trace::Trace;
 use crate::devices::Devices;
@@ -111,9 +112,13 @@ impl Shared {
         self.devices.console().is_full() || self.trace().is_some_and(|trace| trace.output.is_full())
     }
 
-    /// Whether harts must wait for a reader or for the main thread, so that no queue grows on.
+    /// Whether harts must wait: for a reader or the main thread, so that no queue grows on; for a
+    /// disk that still reads guest memory after a reset; or until RAM has left its snapshot file.
     pub fn is_backed_up(&self) -> bool {
-        self.output_is_full() || self.reports().is_full()
+        self.output_is_full()
+            || self.reports().is_full()
+            || self.devices.drain().is_pending()
+            || lease::is_wanted()
     }
 
     /// Times every occurrence while there is a [`Watch`].

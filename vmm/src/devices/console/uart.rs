@@ -163,8 +163,11 @@ impl Uart {
 
     pub fn restore(&mut self, state: &State) -> Result<(), Mismatch> {
         let output = self.serial.writer().clone();
-        self.serial = Serial::from_state(&state.registers, NoTrigger, NoEvents, output)
-            .map_err(|_| Mismatch("the size of the 16550's FIFO"))?;
+        self.serial =
+            Serial::from_state(&state.registers, NoTrigger, NoEvents, output).map_err(|_| {
+                let saved = format_args!("{} bytes", state.registers.in_buffer.len());
+                Mismatch::new("the 16550", "input", saved, "at most 64")
+            })?;
         (self.uses_rts, self.holds_input) = (state.uses_rts, !state.registers.in_buffer.is_empty());
         self.update();
         Ok(())

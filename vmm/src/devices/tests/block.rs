@@ -206,15 +206,17 @@ fn a_request_in_flight_waits_out_a_pause_and_survives_a_snapshot() {
         assert_eq!((board.get(RESULT, 1)[0], board.read(INTERRUPT)), (0, 1));
         assert!(fs::read(file).unwrap() == vec![3; 8 << 20]);
     }
-    let smaller = attach(zeros(512), "").unwrap();
-    assert!(
-        smaller
-            .devices
-            .restore(&state)
-            .unwrap_err()
-            .to_string()
-            .contains("size")
-    );
+    let file = zeros(512);
+    let smaller = attach(&file, "").unwrap();
+    let mismatch = smaller.devices.restore(&state).unwrap_err().to_string();
+    for words in [
+        file.path().to_str().unwrap(),
+        "size",
+        "16384 sectors",
+        "1 sectors",
+    ] {
+        assert!(mismatch.contains(words), "{mismatch}");
+    }
 }
 
 #[test]
@@ -224,6 +226,8 @@ fn after_a_reset_no_reused_memory_reaches_the_disk() {
     offer(&board, OUT, 0, 8 << 20);
     board.notify(0);
     board.start(CAN_FLUSH, 1);
+    // As every hart does.
+    super::eventually(|| !board.devices.drain().is_pending());
     board.put(DATA, &vec![0xee; 8 << 20]);
     assert_eq!(request(&board, FLUSH, 0, 0), 0);
     assert!(!fs::read(&file).unwrap().contains(&0xee));

@@ -14,7 +14,7 @@ use vm_memory::GuestMemoryMmap;
 use super::ring::{self, Ring};
 use super::{Device, Fault, Model, mask};
 use crate::devices::irq::Line;
-use crate::devices::{Mismatch, halves};
+use crate::devices::{Mismatch, halves, load};
 use crate::log::FaultLog;
 
 const FEATURES: u64 = mask(&[
@@ -25,6 +25,7 @@ const FEATURES: u64 = mask(&[
 
 /// A device, with the registers and the queues through which a driver sees it.
 pub struct Mmio<D: ?Sized> {
+    name: String,
     model: Model,
     registers: Registers,
     rings: Vec<Ring>,
@@ -42,6 +43,11 @@ struct Registers {
     driver_features: u64,
     queue: u32,
     interrupt: u32,
+    #[serde(default)]
+    config_generation: u32,
+    /// The configuration has changed, and the driver is to hear of it as the device resumes.
+    #[serde(default)]
+    config_changed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +73,9 @@ pub struct State {
     model: Model,
     registers: Registers,
     queues: Vec<SavedQueue>,
+    /// See [`Device::stale_config`].
+    #[serde(default)]
+    stale_config: Option<Vec<u8>>,
 }
 
 impl<D: Device> Mmio<D> {
@@ -79,8 +88,9 @@ impl<D: Device> Mmio<D> {
     ) -> Self {
         model.features |= FEATURES;
         let rings = (0..model.queues).map(|_| Ring::new(memory)).collect();
-        let log = FaultLog::new(name + ": ");
+        let log = FaultLog::new(format!("{name}: "));
         Self {
+            name,
             model,
             registers: Registers::default(),
             rings,
@@ -115,15 +125,9 @@ impl<D: Device + ?Sized> Mmio<D> {
             VIRTIO_MMIO_STATUS => registers.status,
             // All ones means that there is no such shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
+            VIRTIO_MMIO_CONFIG_GENERATION => registers.config_generation,
             VIRTIO_MMIO_CONFIG.. => {
-                let config = self
-                    .model
-                    .config
-                    .iter()
-                    .skip((offset - VIRTIO_MMIO_CONFIG) as usize);
-                return config
-                    .take(8)
-                    .rfold(0, |value, &byte| value << 8 | u64::from(byte));
+                return load(&self.model.config, (offset - VIRTIO_MMIO_CONFIG) as usize);
             }
             _ => 0,
         })
@@ -258,6 +262,9 @@ impl<D: Device + ?Sized> Mmio<D> {
         self.paused = paused;
         self.acknowledge(0);
         if !paused {
+            if std::mem::take(&mut self.registers.config_changed) && self.is_live() {
+                self.interrupt(VIRTIO_MMIO_INT_CONFIG);
+            }
             self.serve_all();
         }
     }
@@ -279,22 +286,40 @@ impl<D: Device + ?Sized> Mmio<D> {
             model: self.model.clone(),
             registers: self.registers.clone(),
             queues,
+            stale_config: self.device.stale_config(),
         }
     }
 
     pub fn restore(&mut self, state: &State) -> Result<(), Mismatch> {
-        Mismatch::unless(state.model.id == self.model.id, "their kinds or order")?;
-        Mismatch::unless(
-            state.model == self.model,
-            "a disk's size or mode, or a MAC address",
-        )?;
+        let properties = state
+            .model
+            .properties()
+            .into_iter()
+            .zip(self.model.properties());
+        for ((what, saved), (_, ours)) in properties {
+            Mismatch::compare(&self.name, what, saved, ours)?;
+        }
         self.reset();
         for (ring, SavedQueue(saved)) in self.rings.iter_mut().zip(&state.queues) {
-            ring.queue = Queue::try_from(*saved).map_err(|_| Mismatch("a queue's layout"))?;
-            let fits = saved.max_size == ring::SIZE && (!saved.ready || ring.is_valid());
-            Mismatch::unless(fits, "a queue's layout").inspect_err(|_| ring.reset())?;
+            let unfit = || {
+                let ours = format_args!("limited to {} entries in RAM", ring::SIZE);
+                Mismatch::new(&self.name, "queue", format_args!("{saved:?}"), ours)
+            };
+            ring.queue = Queue::try_from(*saved).map_err(|_| unfit())?;
+            if saved.max_size != ring::SIZE || saved.ready && !ring.is_valid() {
+                ring.reset();
+                return Err(unfit());
+            }
         }
         self.registers = state.registers.clone();
+        if state.model.config != self.model.config {
+            self.registers.config_generation = self.registers.config_generation.wrapping_add(1);
+            self.registers.config_changed = true;
+        }
+        let known = state.stale_config.as_ref().unwrap_or(&state.model.config);
+        if *known != self.model.config && self.registers.status != 0 {
+            self.device.set_stale_config(known);
+        }
         if self.is_live() {
             self.device
                 .activate(self.registers.driver_features, &self.log);

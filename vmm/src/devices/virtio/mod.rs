@@ -12,12 +12,15 @@ mod ram;
 mod ring;
 mod slot;
 
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_RO;
+use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_NET, VIRTIO_ID_RNG};
+
 pub use self::mmio::{Mmio, State};
 use self::ring::Ring;
 pub use self::slot::Slot;
 use crate::log::FaultLog;
 
-/// What a driver can learn of a device. It never changes.
+/// What a driver can learn of a device. Only a MAC address may differ after a restore.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Model {
     id: u32,
@@ -25,6 +28,33 @@ pub struct Model {
     features: u64,
     queues: usize,
     config: Vec<u8>,
+}
+
+impl Model {
+    /// All that must be the same after a restore, as an error names it.
+    fn properties(&self) -> [(&'static str, String); 5] {
+        let kind = match self.id {
+            VIRTIO_ID_BLOCK if self.features & mask(&[VIRTIO_BLK_F_RO]) != 0 => {
+                "a read-only disk".into()
+            }
+            VIRTIO_ID_BLOCK => "a writable disk".into(),
+            VIRTIO_ID_NET => "a network device".into(),
+            VIRTIO_ID_RNG => "an entropy device".into(),
+            id => format!("virtio device {id}"),
+        };
+        let sectors = (self.id == VIRTIO_ID_BLOCK).then(|| super::load(&self.config, 0));
+        let config = match self.id {
+            VIRTIO_ID_NET => format!("{} bytes", self.config.len()),
+            _ => format!("{:02x?}", &self.config[..self.config.len().min(32)]),
+        };
+        [
+            ("kind", kind),
+            ("size", format!("{} sectors", sectors.unwrap_or(0))),
+            ("feature set", format!("{:#x}", self.features)),
+            ("number of queues", self.queues.to_string()),
+            ("configuration", config),
+        ]
+    }
 }
 
 /// A driver's breach of the specification. It stops the device until the driver resets it.
@@ -51,6 +81,14 @@ pub trait Device: Send {
 
     /// Forgets whatever is in flight.
     fn reset(&mut self) {}
+
+    /// The configuration that the driver still goes by, if the device has another.
+    fn stale_config(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// The driver of a restored guest goes by this other configuration, until its next reset.
+    fn set_stale_config(&mut self, _config: &[u8]) {}
 
     /// A thread that has been given work, once.
     fn thread_to_wake(&mut self) -> Option<std::thread::Thread> {

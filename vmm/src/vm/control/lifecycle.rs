@@ -6,7 +6,9 @@ use super::Control;
 use super::commands::Result;
 use crate::options::{Ending, OnReset};
 use crate::qmp::{self, schema};
+use crate::vm::hart::Link;
 use crate::vm::reports::Report;
+use crate::vm::state::lease;
 use crate::{log, vm};
 
 const NO_KERNEL: &str =
@@ -97,9 +99,16 @@ impl Control<'_> {
         self.reset(false, "host-qmp-system-reset")
     }
 
-    /// A VM that was running runs on; any other waits for `cont`.
-    fn reset(&mut self, guest: bool, reason: &str) -> Result<()> {
-        let result = self.machine.reset();
+    /// A VM that was running runs on; any other waits for `cont`. Loading a kernel reuses memory, so
+    /// the reset is put off while a disk may still read some.
+    fn reset(&mut self, guest: bool, reason: &'static str) -> Result<()> {
+        let result = self.machine.reset_devices();
+        self.pending_reset = matches!(result, Ok(false)).then_some((guest, reason));
+        if self.pending_reset.is_some() {
+            self.machine.shared.reports().discard_halts();
+            return Ok(());
+        }
+        let result = result.and_then(|_| self.machine.reset());
         self.end_on_error(result)?;
         // What the old boot's harts said last is no longer true of the VM.
         self.machine.shared.reports().discard_halts();
@@ -111,6 +120,18 @@ impl Control<'_> {
         }
         let result = self.machine.resume();
         self.end_on_error(result)
+    }
+
+    /// Makes way for a writer of the snapshot file, if one has come. Tells whether RAM is still
+    /// what the guest left there; if not, the VM is ending.
+    pub(super) fn secure_memory(&mut self) -> bool {
+        if !lease::is_wanted() {
+            return true;
+        }
+        self.ending.is_none() && {
+            let result = self.machine.let_go_of_file();
+            self.end_on_error(result).is_ok()
+        }
     }
 
     /// A change that fails has ended the VM, so its error needs no further care here.
@@ -132,9 +153,11 @@ impl Control<'_> {
             Report::Quit => return self.end(Ending::Quit),
             Report::PowerOff { failure: false } => return self.end(Ending::PowerOff),
             Report::Written => return self.finish_writing(),
-            Report::SnapshotWanted => {
-                let result = self.machine.let_go_of_file();
-                return drop(self.end_on_error(result));
+            Report::Drained => {
+                if let Some((guest, reason)) = self.pending_reset {
+                    drop(self.reset(guest, reason));
+                }
+                return self.machine.shared.links().iter().for_each(Link::unpark);
             }
             Report::Reboot if action == OnReset::Reboot && self.machine.options.kernel_unknown => {
                 log::warn(format_args!("the guest rebooted, but {NO_KERNEL}"));

@@ -40,6 +40,8 @@ pub struct Control<'a> {
     /// Commands whose replies are yet to come.
     jobs: Vec<(Caller, Box<dyn Job>)>,
     writing: Option<writing::Writing>,
+    /// A reset that waits for a disk: whether the guest asked for it, and the reason.
+    pending_reset: Option<(bool, &'static str)>,
     /// Set when the loop is to end.
     ending: Option<Result<Ending, Error>>,
 }
@@ -82,9 +84,6 @@ pub fn run(
     machine.start(vcpus)?;
     if let Some(origin) = origin {
         machine.restore(origin)?;
-        if let Some(lease) = machine.lease_subscriber() {
-            manager.add_subscriber(lease);
-        }
     }
     let state = if machine.options.paused {
         RunState::Prelaunch
@@ -98,6 +97,7 @@ pub fn run(
         state,
         jobs: Vec::new(),
         writing: None,
+        pending_reset: None,
         ending: None,
     };
     loop {
@@ -165,6 +165,10 @@ impl Control<'_> {
 
     /// One at a time, as acting on a report may discard those behind it.
     fn take_reports(&mut self) {
+        // First, so that no job reports success with changed memory.
+        if !self.secure_memory() {
+            return;
+        }
         for _ in 0..self.machine.shared.reports().waiting() {
             if let Some(report) = self.machine.shared.reports().next() {
                 let survived = report.halts() && self.a_job_survives_the_guest();

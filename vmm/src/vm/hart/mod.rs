@@ -37,11 +37,12 @@ pub use link::{Link, Reply};
 pub use registers::Registers;
 pub use roll_call::RollCall;
 pub use sampler::Tally;
-pub use signals::install_signal_handlers;
+pub use signals::{cut_run_short, install_signal_handlers, signal_this_thread};
 
 use super::kvm::{self, Access, Exit, Vcpu};
 use super::reports::Report;
 use super::shared::Shared;
+use crate::devices::finisher;
 use crate::doorbell::{Reason, Reasons};
 use counters::Counters;
 use presence::{Marker, Presence};
@@ -237,6 +238,25 @@ impl Hart {
         if !found {
             self.report_stray(kind, address);
         }
+        if let Some(command) =
+            data.and_then(|data| finisher::Command::decode(address, &data[..bytes]))
+        {
+            self.obey_finisher(command);
+        }
+    }
+
+    #[cold]
+    fn obey_finisher(&mut self, command: finisher::Command) {
+        self.halt(match command {
+            finisher::Command::Pass => Report::PowerOff { failure: false },
+            finisher::Command::Fail(code) => {
+                crate::log::warn(format_args!(
+                    "the guest gave the test finisher the code {code}"
+                ));
+                Report::PowerOff { failure: true }
+            }
+            finisher::Command::Reset => Report::Reboot,
+        });
     }
 
     #[cold]

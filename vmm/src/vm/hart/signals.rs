@@ -65,7 +65,8 @@ extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
     cut_run_short();
 }
 
-fn cut_run_short() {
+/// Makes this thread's next `KVM_RUN` return at once, if it has a vCPU. A signal handler may call it.
+pub fn cut_run_short() {
     // SAFETY: `aim_at` is called again before the vCPU that this points into is dropped.
     if let Some(flag) = unsafe {
         IMMEDIATE_EXIT
@@ -82,6 +83,17 @@ pub(super) fn aim_at(vcpu: Option<&Vcpu>) {
         from_ref(vcpu.immediate_exit()).cast_mut()
     });
     IMMEDIATE_EXIT.with(|slot| slot.store(flag, Ordering::SeqCst));
+}
+
+/// Has the signals of a descriptor go to the calling thread.
+pub fn signal_this_thread(fd: c_int) -> std::io::Result<()> {
+    const F_OWNER_TID: i32 = 0;
+    let owner = [F_OWNER_TID, ThreadId::current().tid];
+    // SAFETY: `owner` is laid out as the `f_owner_ex` that the call reads.
+    match unsafe { libc::fcntl(fd, super::F_SETOWN_EX, owner.as_ptr()) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
 }
 
 /// Whether one of these signals has reached this thread since it was last taken.

@@ -107,6 +107,7 @@ pub fn rules() -> Vec<(u32, Rule)> {
                     F_GETFL,
                     F_SETFL,
                     F_DUPFD_CLOEXEC,
+                    F_GETLEASE,
                     F_SETLEASE,
                     F_SETOWN_EX,
                     F_SETSIG,

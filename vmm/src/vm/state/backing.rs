@@ -2,54 +2,77 @@
 //!
 //! The mapping is private, so the guest never changes the file, and the file can be renamed,
 //! replaced or deleted. But a write to it would show in the guest, and truncating it would take away
-//! even the pages that the guest has since written. So we hold a lease, which makes the kernel keep
-//! any writer waiting until we have copied RAM out.
+//! even the pages that the guest has since written. So we hold leases, which make the kernel keep
+//! any writer waiting until we have copied RAM out. Where none can be had, RAM is read at once.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use event_manager::MutEventSubscriber;
+use libc::{c_int, c_void, siginfo_t};
 use vm_memory::{Bytes, GuestAddress};
-use vmm_sys_util::signal::create_sigset;
+use vmm_sys_util::signal::register_signal_handler;
 
 use super::blame;
-use crate::devices::watch;
+use super::lease::{self, Lease};
+use crate::devices::WriteCheck;
 use crate::layout::RAM_BASE;
 use crate::options::RunOptions;
 use crate::progress::Meter;
 use crate::snapshot::pages::{Pages, index};
 use crate::snapshot::{self, RAM_OFFSET, Snapshot, State};
 use crate::vm::Error;
-use crate::vm::machine::Machine;
+use crate::vm::machine::{Machine, lift_descriptor_limit};
 use crate::vm::ram::Ram;
-use crate::vm::reports::Report;
+
+/// For the handler of SIGBUS: where RAM is mapped, and the line that tells of its loss.
+static MAPPING: OnceLock<(Range<usize>, String)> = OnceLock::new();
 
 /// A snapshot that is about to be restored.
 pub struct Origin {
     pub(super) path: PathBuf,
     snapshot: Snapshot,
-    lease: Option<OwnedFd>,
-    /// A slip of this user's could change the file under us, so RAM cannot stay mapped from it.
-    pub(super) is_exposed: bool,
+    leases: Option<Arc<Leases>>,
 }
 
 pub struct Backing {
+    path: PathBuf,
     file: Arc<File>,
-    /// Becomes readable when somebody wants to write the file.
-    lease: Option<OwnedFd>,
+    leases: Arc<Leases>,
+}
+
+/// One for each thread that must hear of a writer.
+struct Leases {
+    main: Lease,
+    harts: Vec<Lease>,
+}
+
+impl Leases {
+    fn complete(main: Lease, path: &Path, snapshot: &Snapshot) -> Option<Self> {
+        let count = snapshot.state.harts.len();
+        if count > 1 {
+            lift_descriptor_limit();
+        }
+        let harts: Vec<_> = (0..count)
+            .map(|_| Lease::take(path))
+            .collect::<Option<_>>()?;
+        // The path may have come to mean another file.
+        let covers = |lease: &Lease| lease.covers(&snapshot.file);
+        (covers(&main) && harts.iter().all(covers)).then_some(Self { main, harts })
+    }
 }
 
 impl Origin {
     /// Also returns the options of its VM. Call it before any thread starts.
     pub fn open(path: &Path, given: &RunOptions) -> Result<(Self, RunOptions), Error> {
         let open = || {
+            // Before the state is read, which must belong with the memory.
+            let main = Lease::take(path);
             let snapshot = Snapshot::open(path)?;
-            let lease = take_lease(&snapshot.file).ok();
-            let is_exposed = lease.is_none() && may_write(&snapshot.file.metadata()?);
+            let leases = main.and_then(|main| Leases::complete(main, path, &snapshot));
             // Copying RAM out will need it, when the sandbox would keep it from us.
             Pages::page_map();
             if given.verify {
@@ -63,8 +86,7 @@ impl Origin {
             let origin = Self {
                 path: path.into(),
                 snapshot,
-                lease,
-                is_exposed,
+                leases: leases.map(Arc::new),
             };
             Ok::<_, snapshot::Error>((origin, options))
         };
@@ -73,7 +95,13 @@ impl Origin {
 
     /// Puts the file behind RAM that is still untouched. Holes stay anonymous, mostly: reading one
     /// would fill the page cache, or on tmpfs the file, with zeros.
-    pub(super) fn map(self, ram: &Ram) -> Result<(State, Backing), snapshot::Error> {
+    pub(super) fn map(self, ram: &Ram) -> Result<(State, Option<Backing>), snapshot::Error> {
+        let Some(leases) = self.leases else {
+            // The checksum shows a writer that has been at work meanwhile.
+            let store = |offset, run: &[u8]| store(ram, offset, run);
+            self.snapshot.read_memory(&mut |_, _| Ok(()), store)?;
+            return Ok((self.snapshot.state, None));
+        };
         let Snapshot {
             file,
             state,
@@ -96,65 +124,89 @@ impl Origin {
                 return Err(io::Error::last_os_error().into());
             }
         }
-        let (file, lease) = (Arc::new(file), self.lease);
-        Ok((state, Backing { file, lease }))
+        let (path, file) = (self.path, Arc::new(file));
+        Ok((state, Some(Backing { path, file, leases })))
     }
 }
 
-/// Only the owner gets one, and only while nobody has the file open for writing.
-fn take_lease(file: &File) -> io::Result<OwnedFd> {
-    let set = create_sigset(&[libc::SIGIO])?;
-    // SAFETY: the set is initialised, no other pointer is passed, and the descriptor is new.
-    unsafe {
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, std::ptr::null_mut());
-        if libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) == 0
-            && let fd @ 0.. = libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC)
-        {
-            return Ok(OwnedFd::from_raw_fd(fd));
-        }
-    }
-    Err(io::Error::last_os_error())
+fn store(ram: &Ram, offset: u64, run: &[u8]) -> io::Result<()> {
+    let address = GuestAddress(RAM_BASE + offset);
+    (ram.memory.write_slice(run, address)).map_err(io::Error::other)
 }
 
 impl Backing {
     pub(super) fn file(&self) -> Arc<File> {
         self.file.clone()
     }
+
+    fn loss(&self) -> Error {
+        let cause = format!(
+            "the guest's memory is lost: its snapshot {:?} became unreadable, or was written \
+             while this VM was stopped for longer than /proc/sys/fs/lease-break-time; replace a \
+             snapshot in use with mv or `hartbreak snapshot --force`",
+            self.path
+        );
+        Error::Host("go on", io::Error::other(cause))
+    }
 }
 
-/// Errs towards yes: it does not ask which groups we are in.
-fn may_write(file: &Metadata) -> bool {
-    // SAFETY: geteuid cannot fail and touches no memory.
-    match unsafe { libc::geteuid() } {
-        0 => true,
-        user if user == file.uid() => file.mode() & 0o200 != 0,
-        _ => file.mode() & 0o022 != 0,
+/// A thread of ours has touched a page that the file no longer has.
+extern "C" fn on_bus_error(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
+    // SAFETY: the kernel passes a whole `siginfo_t`, `write` reads only the line, and every call is
+    // async-signal-safe. Any other fault comes again, and then has its usual effect.
+    unsafe {
+        let address = (*info).si_addr().addr();
+        if let Some((_, line)) = MAPPING.get().filter(|(ram, _)| ram.contains(&address)) {
+            libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len());
+            crate::devices::restore_terminal();
+            libc::_exit(1);
+        }
+        libc::signal(signal, libc::SIG_DFL);
     }
 }
 
 impl Machine<'_> {
-    /// What the main loop must run to hear of a writer.
-    pub fn lease_subscriber(&self) -> Option<Box<dyn MutEventSubscriber>> {
-        let lease = self.backing.as_ref()?.lease.as_ref()?;
-        let reports = self.shared.reports().clone();
-        Some(watch(lease.as_raw_fd(), move || {
-            reports.send(Report::SnapshotWanted)
-        }))
+    /// From now on, a writer of the file stops the harts and the disks, and wakes the main loop.
+    pub(super) fn watch_file(&mut self, backing: Backing) -> Result<(), Error> {
+        let (shared, leases) = (&self.shared, backing.leases.clone());
+        let start = shared.ram.host_address().addr();
+        let line = format!("hartbreak: {}\n", backing.loss());
+        MAPPING.get_or_init(|| (start..start + index(shared.ram.bytes), line));
+        let attach = || {
+            register_signal_handler(libc::SIGBUS, on_bus_error)?;
+            lease::catch_writers(shared.reports().as_raw_fd())?;
+            leases.main.attach()?;
+            let leases = leases.clone();
+            let attached = shared.on_all(move |hart| leases.harts[hart.index].attach());
+            attached.into_iter().collect::<io::Result<()>>()
+        };
+        attach().map_err(|error| Error::Host("watch the snapshot for writers", error))?;
+        // A write from guest memory could wait in the kernel until the file has changed.
+        let check: WriteCheck = Arc::new(move || leases.main.is_unchallenged());
+        shared.devices.check_writes(Some(&check));
+        self.backing = Some(backing);
+        Ok(())
     }
 
-    /// Makes all of RAM anonymous, and gives up the lease. The guest sees only a pause.
+    /// Makes all of RAM anonymous, and gives up the leases. The guest sees only a pause. If a writer
+    /// has got in first, this fails, and no hart runs again.
     pub fn let_go_of_file(&mut self) -> Result<(), Error> {
-        if self.backing.is_none() {
-            return Ok(());
-        }
         let was_running = self.paused_at.is_none();
         self.pause()?;
-        let copied = self.copy_out();
-        copied.map_err(|error| Error::Host("copy guest memory out of its snapshot", error))?;
-        if let Some(backing) = self.backing.take() {
-            // SAFETY: no pointer is passed.
-            unsafe { libc::fcntl(backing.file.as_raw_fd(), libc::F_SETLEASE, libc::F_UNLCK) };
+        if let Some(backing) = &self.backing {
+            // Only releasing a lease tells whether it has lasted. The last covers the copy.
+            if !backing.leases.harts.iter().all(Lease::release) {
+                return Err(backing.loss());
+            }
+            let copied = self.copy_out();
+            if !backing.leases.main.release() {
+                return Err(backing.loss());
+            }
+            copied.map_err(|error| Error::Host("copy guest memory out of its snapshot", error))?;
         }
+        self.backing = None;
+        self.shared.devices.check_writes(None);
+        lease::clear_wanted();
         if was_running { self.resume() } else { Ok(()) }
     }
 
@@ -162,10 +214,7 @@ impl Machine<'_> {
         let ram = &self.shared.ram;
         let copy = Ram::new(ram.bytes)?;
         self.pages()
-            .for_each_run(&mut |_, _| Ok(()), |offset, run| {
-                let address = GuestAddress(RAM_BASE + offset);
-                (copy.memory.write_slice(run, address)).map_err(io::Error::other)
-            })?;
+            .for_each_run(&mut |_, _| Ok(()), |offset, run| store(&copy, offset, run))?;
         let (length, flags) = (index(ram.bytes), libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
         // SAFETY: RAM stays mapped and holds the same bytes. The copy is not used again.
         let moved = unsafe {

@@ -2,6 +2,8 @@
 
 mod backing;
 mod capture;
+mod generation;
+pub mod lease;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -73,17 +75,17 @@ impl Machine<'_> {
     }
 
     fn restore_from(&mut self, origin: Origin) -> Result<(), Error> {
-        let is_exposed = origin.is_exposed;
         let (state, backing) = origin.map(&self.shared.ram)?;
         let host = Processor::of(&self.instance.get().platform);
         state.processor.check_fit(&host)?;
         state.shape.check_disks(self.shared.devices.disks())?;
         self.boot.kernel.expect_used_memory();
-        self.backing = Some(backing);
-        if is_exposed {
-            self.let_go_of_file()?;
+        if let Some(backing) = backing {
+            self.watch_file(backing)?;
         }
-        self.put_back(&Arc::new(state))
+        let state = Arc::new(state);
+        self.put_back(&state)?;
+        self.begin_generation(&state)
     }
 
     /// Gives a saved state to a paused VM with a new instance, whose RAM is as it was.

@@ -4,6 +4,7 @@
 //! from guest memory. That saves two thread switches. All else goes to the [`Worker`].
 
 mod disk;
+mod drain;
 mod stamp;
 mod worker;
 
@@ -22,8 +23,9 @@ use vm_memory::GuestMemoryMmap;
 
 use self::disk::Disk;
 pub use self::disk::{DiskError, DiskOption};
+pub use self::drain::Drain;
 pub use self::stamp::{DiskHandle, Stamp};
-use self::worker::{Job, Worker, Write};
+use self::worker::{Job, Worker};
 use super::ring::{self, Ring};
 use super::{Device, Fault, Mmio, Model, Slot, mask};
 use crate::devices::irq::Line;
@@ -34,15 +36,22 @@ const SECTOR: u64 = 512;
 const TURN: usize = 256 << 10;
 /// What a request costs of a turn, apart from its data.
 const OVERHEAD: usize = 2 << 10;
-/// The most that the worker writes at once, and so the most that a reset has to copy.
+/// The most that the worker writes at once from guest memory, and so that a reset waits for.
 const WRITE_CHUNK: usize = 1 << 20;
+/// Writes up to this size go through a copy, which costs little beside waking the worker.
+const COPIED: usize = 4 << 10;
+
+/// Tells whether all that has been read from guest memory so far can be trusted. A disk that has
+/// one copies each write, and then asks. On a no, the request starts over at the next resume.
+pub type WriteCheck = Arc<dyn Fn() -> bool + Send + Sync>;
 
 pub struct Block {
     disk: Arc<Disk>,
     index: usize,
     worker: Worker,
-    /// Lent to the worker for each read.
+    /// Lent to the worker for each read, and each write that is copied.
     bounce: Vec<u8>,
+    write_check: Option<WriteCheck>,
     /// The oldest request, if it has been started.
     request: Option<Request>,
     /// A driver that cannot ask for a flush is owed one with each write.
@@ -68,6 +77,7 @@ impl Block {
         index: usize,
         memory: &GuestMemoryMmap,
         line: Line,
+        drain: &Arc<Drain>,
     ) -> Result<Arc<Slot<Self>>, DiskError> {
         let disk = Arc::new(Disk::open(option)?);
         // capacity, size_max and seg_max. The header and the status take a descriptor each.
@@ -89,12 +99,13 @@ impl Block {
         // Even with RWF_NOWAIT, a write waits for a frozen file system.
         let can_hurry = [true, disk.in_memory];
         Ok(Arc::new_cyclic(|this| {
-            let worker = Worker::new(this.clone(), disk.clone());
+            let worker = Worker::new(this.clone(), disk.clone(), drain.clone());
             let block = Self {
                 disk,
                 index,
                 worker,
                 bounce: Vec::new(),
+                write_check: None,
                 request: None,
                 write_through: true,
                 can_hurry,
@@ -164,7 +175,8 @@ impl Block {
             &mut ring.writable
         };
         let can_hurry = &mut self.can_hurry[usize::from(request.write)];
-        while request.left > 0 && *can_hurry && *turn > 0 {
+        let is_checked = request.write && self.write_check.is_some();
+        while request.left > 0 && *can_hurry && !is_checked && *turn > 0 {
             match self.disk.transfer_now(
                 request.write,
                 request.offset,
@@ -190,17 +202,30 @@ impl Block {
             Some(Job::Yield)
         } else if request.left == 0 {
             request.flush.then_some(Job::Flush)
-        } else if request.write {
-            Some(Job::Write(Write {
+        } else if request.write && request.left > COPIED && !is_checked {
+            Some(Job::WriteDirect {
                 offset: request.offset,
                 len: request.left.min(WRITE_CHUNK),
                 from: buffers.clone(),
-            }))
+            })
         } else {
             let (offset, len) = (request.offset, request.left.min(TURN));
-            let mut into = mem::take(&mut self.bounce);
-            into.resize(into.len().max(len), 0);
-            Some(Job::Read { offset, len, into })
+            let mut bounce = mem::take(&mut self.bounce);
+            bounce.resize(bounce.len().max(len), 0);
+            Some(if request.write {
+                buffers.read(&mut bounce[..len]);
+                Job::Write {
+                    offset,
+                    len,
+                    from: bounce,
+                }
+            } else {
+                Job::Read {
+                    offset,
+                    len,
+                    into: bounce,
+                }
+            })
         }
     }
 
@@ -217,17 +242,21 @@ impl Block {
                         ring.writable.write(&into[..count]);
                         self.bounce = into;
                     }
-                    Job::Write(_) => ring.readable.skip(count),
+                    Job::Write { from, .. } => self.bounce = from,
+                    Job::WriteDirect { .. } => ring.readable.skip(count),
                     Job::Flush => request.flush = false,
-                    Job::Mend { .. } | Job::Yield => {}
+                    Job::Yield => {}
                 }
             }
             (Some(request), Err(error)) => request.fail(&error, log),
-            (None, Err(error)) => {
-                log.report(format_args!("a write across a reset failed: {error}"))
-            }
-            (None, Ok(_)) => {}
+            (None, _) => {}
         }
+    }
+}
+
+impl Mmio<Block> {
+    pub fn check_writes(&mut self, check: Option<WriteCheck>) {
+        self.device.write_check = check;
     }
 }
 
@@ -266,6 +295,11 @@ impl Device for Block {
             } else {
                 self.advance(&mut request, ring, &mut turn)
             };
+            if let (Some(Job::Write { .. }), Some(check)) = (&job, &self.write_check)
+                && !check()
+            {
+                return Ok(());
+            }
             match job.map(|job| self.worker.start(job)) {
                 Some(Ok(())) => {
                     self.request = Some(request);

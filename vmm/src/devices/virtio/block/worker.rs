@@ -1,8 +1,8 @@
 //! The thread that waits for a disk, so that nothing else has to.
 //!
 //! A pause or a reset takes effect at once, with a system call still in flight. So a read goes to a
-//! buffer of ours, never to guest memory. A write does come straight from guest memory, which a
-//! reset gives back to the guest: its data is copied only then, and written once more.
+//! buffer of ours, never to guest memory. A small write comes from such a buffer too. A large one
+//! comes straight from guest memory, which a reset may give back only after the [`Drain`].
 
 use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
@@ -10,6 +10,7 @@ use std::{io, mem};
 
 use super::Block;
 use super::disk::Disk;
+use super::drain::{Drain, Overtaken};
 use crate::devices::virtio::Slot;
 use crate::devices::virtio::buffers::Buffers;
 
@@ -21,23 +22,21 @@ pub enum Job {
         len: usize,
         into: Vec<u8>,
     },
-    Write(Write),
-    /// Overwrites whatever an abandoned write may have picked up, with what it was given.
-    Mend {
+    /// Writes the first `len` bytes of `from`.
+    Write {
         offset: u64,
-        bytes: Vec<u8>,
+        len: usize,
+        from: Vec<u8>,
+    },
+    /// Writes up to `len` bytes of guest memory.
+    WriteDirect {
+        offset: u64,
+        len: usize,
+        from: Buffers,
     },
     Flush,
     /// Nothing: the caller has had its share of time, and the worker takes over.
     Yield,
-}
-
-/// Writes up to `len` bytes.
-#[derive(Clone)]
-pub struct Write {
-    pub offset: u64,
-    pub len: usize,
-    pub from: Buffers,
 }
 
 impl Job {
@@ -47,8 +46,8 @@ impl Job {
             Self::Read { offset, len, into } => {
                 disk.read(*offset, &mut into[..*len]).map(|()| *len)
             }
-            Self::Write(Write { offset, len, from }) => disk.write_from(*offset, from, *len),
-            Self::Mend { offset, bytes } => disk.write(*offset, bytes).map(|()| 0),
+            Self::Write { offset, len, from } => disk.write(*offset, &from[..*len]).map(|()| *len),
+            Self::WriteDirect { offset, len, from } => disk.write_from(*offset, from, *len),
             Self::Flush => disk.flush().map(|()| 0),
             Self::Yield => Ok(0),
         }
@@ -60,16 +59,21 @@ enum Stage {
     #[default]
     Idle,
     Queued(Job),
-    /// The thread has the job. A write is remembered, in case of a reset.
-    Running(Option<Write>),
-    /// Running, for a request that a reset has since taken away. This job must follow.
-    Abandoned(Option<Job>),
+    /// The thread has the job, which may be a [`Job::WriteDirect`].
+    Running {
+        is_direct: bool,
+    },
+    /// Running, for a request that a reset has since taken away.
+    Abandoned {
+        _write: Option<Overtaken>,
+    },
     Finished(Job, io::Result<usize>),
 }
 
 pub struct Worker {
     device: Weak<Slot<Block>>,
     disk: Arc<Disk>,
+    drain: Arc<Drain>,
     thread: Option<Thread>,
     /// The thread has a job that it does not know of.
     unaware: bool,
@@ -77,10 +81,11 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(device: Weak<Slot<Block>>, disk: Arc<Disk>) -> Self {
+    pub fn new(device: Weak<Slot<Block>>, disk: Arc<Disk>, drain: Arc<Drain>) -> Self {
         Self {
             device,
             disk,
+            drain,
             thread: None,
             unaware: false,
             stage: Stage::Idle,
@@ -117,14 +122,11 @@ impl Worker {
 
     /// Call it before the guest can reuse the request's buffers.
     pub fn abandon(&mut self) {
-        let rescue = |mut write: Write| {
-            let (offset, mut bytes) = (write.offset, vec![0; write.len]);
-            write.from.read(&mut bytes);
-            Job::Mend { offset, bytes }
-        };
         self.stage = match mem::take(&mut self.stage) {
-            Stage::Running(write) => Stage::Abandoned(write.map(rescue)),
-            abandoned @ Stage::Abandoned(_) => abandoned,
+            Stage::Running { is_direct } => Stage::Abandoned {
+                _write: is_direct.then(|| self.drain.add()),
+            },
+            abandoned @ Stage::Abandoned { .. } => abandoned,
             _ => Stage::Idle,
         };
     }
@@ -133,10 +135,8 @@ impl Worker {
         self.unaware = false;
         match mem::take(&mut self.stage) {
             Stage::Queued(job) => {
-                self.stage = Stage::Running(match &job {
-                    Job::Write(write) => Some(write.clone()),
-                    _ => None,
-                });
+                let is_direct = matches!(job, Job::WriteDirect { .. });
+                self.stage = Stage::Running { is_direct };
                 Some(job)
             }
             other => {
@@ -146,10 +146,9 @@ impl Worker {
         }
     }
 
-    /// [`Worker::take_job`] must follow under the same lock, or a second reset would drop a mend.
     fn finish(&mut self, job: Job, result: io::Result<usize>) {
         self.stage = match mem::take(&mut self.stage) {
-            Stage::Abandoned(next) => next.map_or(Stage::Idle, Stage::Queued),
+            Stage::Abandoned { .. } => Stage::Idle,
             _ => Stage::Finished(job, result),
         };
     }
@@ -187,21 +186,23 @@ mod tests {
     use crate::layout::RAM_BASE;
 
     #[test]
-    fn a_write_that_resets_overtake_still_leaves_the_data_that_it_was_given() {
+    fn the_drain_lasts_until_a_write_that_resets_overtake_has_ended() {
         let (board, (file, disk)) = (Board::bare(false), Disk::scratch());
         let (disk, mut from) = (Arc::new(disk), Buffers::new(Ram::new(&board.memory)));
-        let mut worker = Worker::new(Weak::new(), disk.clone());
+        let drain = Arc::<Drain>::default();
+        let mut worker = Worker::new(Weak::new(), disk.clone(), drain.clone());
         from.push(GuestAddress(RAM_BASE), 512).unwrap();
         board.put(RAM_BASE, &[1; 512]);
         let (offset, len) = (0, 512);
-        worker.stage = Stage::Queued(Job::Write(Write { offset, len, from }));
-        while let Some(mut job) = worker.take_job() {
+        worker.stage = Stage::Queued(Job::WriteDirect { offset, len, from });
+        let mut job = worker.take_job().unwrap();
+        for _ in 0..2 {
             worker.abandon();
-            board.put(RAM_BASE, &[2; 512]);
-            worker.abandon();
-            let result = job.run(&disk);
-            worker.finish(job, result);
+            assert!(drain.is_pending());
         }
+        let result = job.run(&disk);
+        worker.finish(job, result);
+        assert!(!drain.is_pending());
         assert_eq!(std::fs::read(file).unwrap(), [1; 512]);
         assert!(worker.collect().is_none());
     }

@@ -5,9 +5,10 @@
 
 mod tap;
 mod thread;
+mod translation;
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
@@ -24,6 +25,8 @@ use vmm_sys_util::eventfd::EventFd;
 
 pub use self::tap::{NetOption, TapError, open as open_tap};
 pub use self::thread::spawn;
+use self::translation::Translation;
+use super::buffers::Buffers;
 use super::ring::Ring;
 use super::{Device, Fault, Mmio, Model, mask};
 use crate::devices::irq::Line;
@@ -58,6 +61,8 @@ pub struct Net {
     tap: File,
     /// Rung by the guest when it has frames to send, and by us to get another turn.
     doorbell: Arc<EventFd>,
+    address: [u8; 6],
+    translation: Option<Translation>,
     merges: bool,
     /// The unfinished frames that the driver takes, as `TUN_F_*` flags.
     offloads: u32,
@@ -79,6 +84,8 @@ impl Net {
         let net = Self {
             tap,
             doorbell,
+            address: option.address(),
+            translation: None,
             merges: false,
             offloads: 0,
             frame,
@@ -105,10 +112,13 @@ impl Net {
             if !ring.peek()? {
                 return Ok(true);
             }
-            let sent = ring.readable.transfer(usize::MAX, |spans, count| {
-                // SAFETY: `transfer` lends an array of `count` valid spans.
-                unsafe { libc::writev(self.tap.as_raw_fd(), spans, count) }
-            });
+            let sent = match self.translation {
+                Some(_) => self.send_translated(&mut ring.readable),
+                None => ring.readable.transfer(usize::MAX, |spans, count| {
+                    // SAFETY: `transfer` lends an array of `count` valid spans.
+                    unsafe { libc::writev(self.tap.as_raw_fd(), spans, count) }
+                }),
+            };
             match sent {
                 Err(error) if error.raw_os_error() == Some(libc::EIO) => {
                     log.report("dropped a frame, because the tap is down; raise it with ip link set NAME up");
@@ -121,13 +131,27 @@ impl Net {
         Ok(false)
     }
 
+    fn send_translated(&mut self, buffers: &mut Buffers) -> io::Result<usize> {
+        if !(HEADER..=LARGEST).contains(&buffers.len()) {
+            return Err(io::Error::other("it has an impossible length"));
+        }
+        let mut frame = vec![0; buffers.len()];
+        buffers.read(&mut frame);
+        (self.translation).take_if(|translation| translation.is_over(&frame[HEADER..]));
+        translate(self.translation.as_ref(), &mut frame);
+        self.tap.write(&frame)
+    }
+
     /// Delivers the tap's frames. Returns whether it got to the end of them, or of the guest's
     /// buffers: then the guest will notify us of more.
     fn receive(&mut self, ring: &mut Ring, log: &FaultLog) -> Result<bool, Fault> {
         for _ in 0..TURN {
             if self.waiting == 0 {
                 match self.tap.read(&mut self.frame) {
-                    Ok(len @ HEADER..) if self.suit_header(log) => self.waiting = len,
+                    Ok(len @ HEADER..) if self.suit_header(log) => {
+                        translate(self.translation.as_ref(), &mut self.frame[..len]);
+                        self.waiting = len;
+                    }
                     Ok(_) => continue,
                     Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(true),
                     Err(error) => {
@@ -205,6 +229,14 @@ impl Net {
     }
 }
 
+/// `frame` starts with virtio's header.
+fn translate(translation: Option<&Translation>, frame: &mut [u8]) {
+    if let Some(translation) = translation {
+        let is_summed = u32::from(frame[0]) & VIRTIO_NET_HDR_F_NEEDS_CSUM == 0;
+        translation.apply(&mut frame[HEADER..], is_summed);
+    }
+}
+
 impl Mmio<Net> {
     /// What a notification of [`TRANSMIT`] may ring instead of exiting.
     pub fn doorbell(&self) -> Arc<EventFd> {
@@ -248,6 +280,15 @@ impl Device for Net {
     }
 
     fn reset(&mut self) {
-        self.waiting = 0;
+        (self.waiting, self.translation) = (0, None);
+    }
+
+    fn stale_config(&self) -> Option<Vec<u8>> {
+        Some(self.translation.as_ref()?.driver.into())
+    }
+
+    fn set_stale_config(&mut self, config: &[u8]) {
+        let (driver, device) = (config.try_into().ok(), self.address);
+        self.translation = driver.map(|driver| Translation { driver, device });
     }
 }

@@ -45,13 +45,23 @@ struct Waiter {
 }
 
 impl Control<'_> {
-    /// Refuses a command that would change what is being written. An event that is raised now only
-    /// becomes pending, after the moment that the file shows.
+    /// Refuses a command that would change what is being written, or resume a guest that is being
+    /// reset. An event that is raised now only becomes pending, after the moment that the file shows.
     pub fn admit(&mut self, command: &str) -> Result<()> {
+        let is_harmless = matches!(command, "quit" | "inject-sse" | "inject-nmi" | "job-cancel")
+            || command.starts_with("query-");
+        if self.pending_reset.is_some()
+            && !is_harmless
+            && !matches!(command, "stop" | "system_reset")
+        {
+            return Err(qmp::Error::new(
+                "a reset waits for a write that a disk has yet to finish; try again when it is done",
+            ));
+        }
         match (&mut self.writing, command) {
-            (None, _) | (_, "quit" | "inject-sse" | "inject-nmi" | "job-cancel") => {}
+            (None, _) => {}
             (Some(writing), "stop") => writing.resume = false,
-            _ if command.starts_with("query-") => {}
+            _ if is_harmless => {}
             _ => {
                 return Err(qmp::Error::new(
                     "a snapshot or a dump is being written; try again when it is done",

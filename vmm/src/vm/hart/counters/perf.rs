@@ -10,12 +10,11 @@ use vsbi::abi::pmu::event::TYPE_SHIFT;
 use vsbi::pmu::Selector;
 
 use super::Counter;
-use crate::vm::hart::signals::{ALARM, ThreadId};
+use crate::vm::hart::signals::{ALARM, signal_this_thread};
 
 /// From `fcntl.h`; the libc crate has them for few targets.
 pub const F_SETSIG: i32 = 10;
 pub const F_SETOWN_EX: i32 = 15;
-const F_OWNER_TID: i32 = 0;
 
 /// A period that does not end in practice.
 const NEVER: u64 = 1 << 50;
@@ -95,10 +94,10 @@ impl Event {
         let filtered = (!selector.user || !selector.supervisor).then(|| open(filtered).ok());
         let file = filtered.flatten().map_or_else(|| open(attr), Ok)?;
 
-        let (fd, owner) = (file.as_raw_fd(), [F_OWNER_TID, ThreadId::current().tid]);
-        // SAFETY: `owner` is laid out as the `f_owner_ex` that the first call reads.
+        let fd = file.as_raw_fd();
+        signal_this_thread(fd)?;
+        // SAFETY: the descriptor is open, and no pointer is passed.
         unsafe {
-            check(libc::fcntl(fd, F_SETOWN_EX, owner.as_ptr()))?;
             check(libc::fcntl(fd, F_SETSIG, ALARM))?;
             check(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC))?;
         }
