@@ -57,6 +57,22 @@ pub fn linux_version() -> String {
     version.into_string().unwrap()
 }
 
+/// That kernel's ELF file, with debugging information. It is fetched only for tests in a module
+/// named `debug_info`.
+pub fn vmlinux() -> String {
+    format!("{}/vmlinux", debug_info())
+}
+
+/// The folder of that file, which also has `usr/bin/crash` and its libraries.
+pub fn debug_info() -> String {
+    setting("HARTBREAK_DEBUG_INFO")
+}
+
+/// Debian's U-Boot for supervisor mode, as a flat file.
+pub fn u_boot() -> String {
+    setting("HARTBREAK_U_BOOT")
+}
+
 /// Debian's static riscv64 busybox.
 pub fn busybox() -> String {
     format!("{}/usr/bin/busybox", setting("HARTBREAK_DEBIAN"))

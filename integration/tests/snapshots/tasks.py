@@ -1,7 +1,8 @@
 """Prints the release and the tasks of the Linux kernel in a dump, as drgn reads them.
 
-Debian's debug information is too large to fetch for a test. So the symbols come from the dump's own
-kallsyms, which drgn finds through VMCOREINFO, and three offsets in a task are found by looking.
+Debian's debug information is too large to fetch for a quick test. So the symbols come from the
+dump's own kallsyms, which drgn finds through VMCOREINFO, and three offsets in a task are found by
+looking.
 """
 
 import sys

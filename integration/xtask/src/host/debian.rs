@@ -2,7 +2,7 @@
 //!
 //! Nothing is installed, no foreign code runs, and the machine's own sources stay as they are.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -75,6 +75,18 @@ impl Archive {
         let download = ["-qq", "download"];
         self.apt("apt-get").args(download).args(packages).run()?;
         self.unpack_downloads(into)
+    }
+
+    /// Unpacks the one file `path` of `package`, and reads the package no further.
+    pub fn unpack_file(&self, package: &str, path: &str, to: &Path) -> Result<()> {
+        self.apt("apt-get")
+            .args(["-qq", "download", package])
+            .run()?;
+        // dpkg-deb complains when tar has stopped reading, and tar when the file has not come.
+        let script = "dpkg-deb --fsys-tarfile ./*.deb 2>/dev/null | tar -xO --occurrence \"$0\"";
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script, path]).stdout(File::create(to)?);
+        shell.current_dir(self.downloads()).read().map(drop)
     }
 
     /// The names of all that `package` depends on, directly or not.

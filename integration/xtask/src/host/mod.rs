@@ -203,12 +203,14 @@ impl Host {
         let profile = self.profile();
         Ok(format!(
             "export PATH=\"$HARTBREAK_FILES/bin:$PATH\" PYTHONPATH={} HARTBREAK_PROFILE={profile} \
-             HARTBREAK_COUNTED={} HARTBREAK_BRIDGED={} HARTBREAK_LINUX={} HARTBREAK_DEBIAN={}\n",
+             HARTBREAK_COUNTED={} HARTBREAK_BRIDGED={} HARTBREAK_LINUX={} HARTBREAK_DEBIAN={} \
+             HARTBREAK_U_BOOT={}\n",
             quote(parts::python_path()?)?,
             u8::from(self.machine.counted),
             u8::from(self.bridge),
             quote(Kernel::Stable.files()?)?,
             quote(parts::root()?)?,
+            quote(parts::u_boot()?)?,
         ))
     }
 

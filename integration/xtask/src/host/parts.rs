@@ -141,6 +141,29 @@ pub fn python_path() -> Result<PathBuf> {
     Ok(unstable()?.join("usr/lib/python3/dist-packages"))
 }
 
+/// U-Boot for QEMU's `virt` machine, in supervisor mode.
+pub fn u_boot() -> Result<PathBuf> {
+    let entry = cache::entry("u-boot", STABLE, |dir| {
+        let path = "./usr/lib/u-boot/qemu-riscv64_smode/u-boot.bin";
+        Archive::open(STABLE, "riscv64")?.unpack_file("u-boot-qemu", path, &dir.join("u-boot.bin"))
+    });
+    Ok(entry?.join("u-boot.bin"))
+}
+
+/// A folder with the `vmlinux` of the stable kernel, and a riscv64 root with `crash` to read it.
+/// The download is a gigabyte.
+pub fn debug_info() -> Result<PathBuf> {
+    let version = version(&Kernel::Stable.files()?)?;
+    cache::entry("debug-info", (STABLE, &version), |dir| {
+        let archive = Archive::open(STABLE, "riscv64")?;
+        archive.unpack_with_dependencies(&["crash"], dir)?;
+        let package = format!("linux-image-{version}-dbg");
+        let path = format!("./usr/lib/debug/boot/vmlinux-{version}");
+        let unpacked = archive.unpack_file(&package, &path, &dir.join("vmlinux"));
+        unpacked.context("if Debian has replaced this kernel, delete the cache")
+    })
+}
+
 /// The riscv64 root file system.
 pub fn root() -> Result<PathBuf> {
     cache::entry("root", (STABLE, PACKAGES), |dir| {

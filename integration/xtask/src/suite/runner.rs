@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 
 use super::place::{Place, within};
 use super::tally::Tally;
-use crate::host::parts::Emulator;
+use crate::host::parts::{Emulator, debug_info};
 use crate::host::{Host, Job};
 use crate::process::{Run, quote};
 use crate::stage::Stage;
@@ -97,6 +97,10 @@ impl Runner<'_> {
         let mut script = String::from("export RUST_BACKTRACE=0\n");
         if self.long {
             script += "export HARTBREAK_LONG=1\n";
+        }
+        if cases.iter().any(|case| within(&case.path(), "debug_info")) {
+            let folder = quote(debug_info()?)?;
+            writeln!(script, "export HARTBREAK_DEBUG_INFO={folder}")?;
         }
         if *place == Place::Outside {
             let xtask = quote(env::current_exe()?)?;
