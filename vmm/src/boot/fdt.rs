@@ -19,6 +19,10 @@ const FIRST_HART: u32 = 3;
 const SUPERVISOR_EXTERNAL: u32 = 9;
 const EDGE_RISING: u32 = 1;
 const LEVEL_HIGH: u32 = 4;
+/// Free space at the end of the tree. U-Boot keeps its own data right behind a copy of
+/// `totalsize` bytes. With `fdt_high` set to all ones, as for QEMU, it then edits that copy in place,
+/// and takes `CONFIG_SYS_FDT_PAD` (12 KiB) and RISC-V's fix-ups (1,056 bytes) to be free.
+const PADDING: usize = 16 << 10;
 
 type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -31,7 +35,7 @@ pub struct Chosen<'a> {
 /// No tree for this platform is larger. The initrd is placed before the tree that names it.
 pub fn size_bound(platform: &Platform, cmdline: &str) -> u64 {
     let isa: usize = platform.isa.iter().map(|name| name.len() + 1).sum();
-    (8192 + cmdline.len() + platform.harts * (512 + 2 * isa)) as u64
+    (8192 + PADDING + cmdline.len() + platform.harts * (512 + 2 * isa)) as u64
 }
 
 pub fn build(platform: &Platform, ram: u64, chosen: &Chosen, virtio_slots: u32) -> Result<Vec<u8>> {
@@ -56,7 +60,14 @@ pub fn build(platform: &Platform, ram: u64, chosen: &Chosen, virtio_slots: u32) 
         node(fdt, "cpus", |fdt| cpus(fdt, platform))?;
         node(fdt, "soc", |fdt| soc(fdt, platform, virtio_slots))
     })?;
-    fdt.finish()
+    fdt.finish().and_then(pad)
+}
+
+fn pad(mut dtb: Vec<u8>) -> Result<Vec<u8>> {
+    dtb.resize(dtb.len() + PADDING, 0);
+    let total_size = u32::try_from(dtb.len()).map_err(|_| Error::TotalSizeTooLarge)?;
+    dtb[4..8].copy_from_slice(&total_size.to_be_bytes());
+    Ok(dtb)
 }
 
 impl Chosen<'_> {
