@@ -149,6 +149,11 @@ impl Kernel {
         self.source.file()
     }
 
+    /// Whether that file no longer holds the kernel that was loaded last.
+    pub fn is_rewritten(&self) -> bool {
+        self.source.is_rewritten()
+    }
+
     /// Has even the first load clear the BSS.
     pub fn expect_used_memory(&self) {
         self.loaded_before.store(true, Ordering::Relaxed);
@@ -192,6 +197,10 @@ impl Boot {
         platform: &Platform,
         devices: &Devices,
     ) -> Result<Loaded, Error> {
+        self.kernel.source.refresh()?;
+        if let Some(initrd) = &self.initrd {
+            initrd.0.refresh()?;
+        }
         // Unpacking at each boot is cheaper than holding tens of megabytes between boots.
         let packed = &self.kernel.source;
         let unpacked = packed.blame(|| unpack::unpack(packed))?;

@@ -5,10 +5,13 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Mutex;
+use std::time::SystemTime;
 
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, ReadVolatile};
 
 use super::{Error, Problem};
+use crate::sync::lock;
 
 /// The most that we hold in memory of a decompressed kernel, or of a file that is a pipe.
 /// Unit tests, which run unoptimised, get there sooner.
@@ -23,9 +26,26 @@ enum Content {
     /// Read straight into guest memory at each boot.
     File {
         file: File,
-        len: u64,
+        version: Mutex<Version>,
     },
     Bytes(Cow<'static, [u8]>),
+}
+
+/// What changes when a file is rewritten in place.
+#[derive(PartialEq)]
+struct Version {
+    len: u64,
+    modified: SystemTime,
+}
+
+impl Version {
+    fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self {
+            len: metadata.len(),
+            modified: metadata.modified()?,
+        })
+    }
 }
 
 /// An offset as an index. One that does not fit is past the end of any slice.
@@ -51,15 +71,15 @@ impl Source {
         let open = || {
             let file = File::open(path)?;
             let metadata = file.metadata()?;
-            // A file in /proc says that it is empty.
-            if metadata.is_file() && metadata.len() > 0 {
-                return Ok(Content::File {
-                    file,
-                    len: metadata.len(),
-                });
-            }
+            // A file in /proc says that it is empty. One that really is may yet be written.
             let mut bytes = Vec::new();
-            read_limited(file, &mut bytes)?;
+            if !metadata.is_file() || metadata.len() == 0 {
+                read_limited(&file, &mut bytes)?;
+            }
+            if metadata.is_file() && bytes.is_empty() {
+                let version = Version::of(&file)?.into();
+                return Ok(Content::File { file, version });
+            }
             Ok(Content::Bytes(bytes.into()))
         };
         match open() {
@@ -95,9 +115,27 @@ impl Source {
         }
     }
 
+    /// Takes the file as it now is.
+    pub fn refresh(&self) -> Result<(), Error> {
+        if let Content::File { file, version } = &self.content {
+            *lock(version) = self.blame(|| Ok(Version::of(file)?))?;
+        }
+        Ok(())
+    }
+
+    /// Whether the file has changed since it was opened or refreshed.
+    pub fn is_rewritten(&self) -> bool {
+        match &self.content {
+            Content::File { file, version } => {
+                !Version::of(file).is_ok_and(|now| now == *lock(version))
+            }
+            Content::Bytes(_) => false,
+        }
+    }
+
     pub fn len(&self) -> u64 {
         match &self.content {
-            Content::File { len, .. } => *len,
+            Content::File { version, .. } => lock(version).len,
             Content::Bytes(bytes) => bytes.len() as u64,
         }
     }

@@ -172,6 +172,35 @@ fn a_reboot_needs_no_path_and_clears_the_bss() {
 }
 
 #[test]
+fn a_reboot_loads_files_as_they_now_are() {
+    let (kernel, initrd) = (file(CODE), file(b""));
+    let board = Board::new(DeviceOptions::default(), 16 << 20, true).unwrap();
+    let boot = Boot {
+        kernel: Kernel::open(kernel.path()).unwrap(),
+        initrd: Some(Initrd::open(initrd.path()).unwrap()),
+        cmdline: String::new(),
+    };
+    let linked = elf(RAM_BASE, RAM_BASE);
+    for (bytes, entry, initrd_len) in [
+        (linked.clone(), RAM_BASE + 4, 9000),
+        (image(1 << 20), KERNEL_BASE, 20_000),
+        (gzip(&linked), RAM_BASE + 4, 10),
+    ] {
+        let content = vec![bytes[0]; initrd_len];
+        std::fs::write(kernel.path(), bytes).unwrap();
+        std::fs::write(initrd.path(), &content).unwrap();
+        let loaded = boot.load(&board.memory, &platform(), &board.devices);
+        let Loaded { entry: at, dtb, .. } = loaded.unwrap();
+        assert_eq!(at, entry);
+        let room = (initrd_len as u64).next_multiple_of(PAGE_SIZE);
+        let start = ras_base(RAM_BASE + (16 << 20)) - room;
+        assert!(board.get(start, initrd_len) == content);
+        let end = (start + initrd_len as u64).to_be_bytes();
+        assert!(dtb.windows(8).any(|bytes| bytes == end));
+    }
+}
+
+#[test]
 fn unfit_kernels_are_refused_by_name() {
     let good = elf(RAM_BASE, RAM_BASE);
     let noise: Vec<u8> = (0..999u32)
