@@ -51,11 +51,12 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let names = b"\0trap_entry\0_ZN1a1b17h0123456789abcdefE\0";
     let section =
         |kind: u64, offset, size, link| words(&[kind << 32, 0, 0, offset, size, link, 8, 24]);
-    let function = |name: u64, start, size| words(&[name | 0x12 << 32 | 1 << 48, start, size]);
+    let function = |name: u64, start, size| words(&[name | 0x12 << 32 | 2 << 48, start, size]);
     let elf = [
-        elf_header(0, 0, 2),
-        section(2, 192, 48, 1),
-        section(3, 240, names.len() as u64, 0),
+        elf_header(0, 0, 3),
+        section(2, 256, 48, 1),
+        section(3, 304, names.len() as u64, 0),
+        words(&[1 << 32, 6, 0x8020_0000, 0, 0x100, 0, 4, 0]),
         function(1, 0x8020_0000, 0),
         function(12, 0x8020_0040, 16),
         names.into(),

@@ -6,6 +6,7 @@ mod console;
 mod debian;
 mod disks;
 mod lifecycle;
+mod loading;
 mod machine;
 mod resets;
 

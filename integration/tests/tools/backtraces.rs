@@ -112,9 +112,11 @@ mod on_server {
         std::fs::write(path("map"), format!("{:x} T trap_entry\n", stvec + 8)).unwrap();
         let wrong = vm.cli(&["backtrace", "--symbols", &path("map")]).success();
         assert!(
-            wrong.stderr.contains("names may be wrong"),
-            "{}",
-            wrong.stderr
+            wrong.stderr.contains("another build") && !wrong.stdout.contains("+0x"),
+            "{wrong}"
         );
+        let at = ["inject", "local-software", "--at", "trap_entry"];
+        vm.cli(&[&at[..], &["--symbols", &path("map")]].concat())
+            .failure(&["another build"]);
     }
 }

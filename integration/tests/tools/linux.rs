@@ -1,7 +1,9 @@
 //! Debian's kernel, which knows nothing of SSE.
 
-use integration::eventually;
-use integration::linux::Shell;
+use std::fs;
+
+use integration::linux::{Guest, Shell};
+use integration::{Vm, eventually};
 
 use crate::backtraces::backtrace_with;
 use crate::{assert_in_order, share};
@@ -16,10 +18,71 @@ fn has_stack(folded: &str, functions: &str) -> bool {
     })
 }
 
+/// Profiles a guest that reads its disk, and checks the names in the two drivers, which are modules.
+fn expect_names_in_modules(vm: &mut Vm, symbols: &str) {
+    vm.sh("{ while :; do dd if=/dev/vda of=/dev/null bs=4k iflag=direct status=none; done & }");
+    // A tenth of the 1,000 samples find the hart in `vm_notify`, whose exit serves the request.
+    let profile = ["profile", "--rate=4903", "--duration=200ms", "-o", "folded"];
+    let table = vm.cli(&[&profile[..], &["--symbols", symbols]].concat());
+    assert_eq!(table.success().stderr, "");
+    let folded = fs::read_to_string(vm.path("folded")).unwrap();
+    let request = "blkdev_read_iter virtio_queue_rqs vm_notify";
+    assert!(has_stack(&folded, request), "{folded}");
+}
+
 mod on_server {
     /// By the wall clock, a slow machine's ticks would crowd out the work.
     mod counted {
         use super::super::*;
+
+        mod long {
+            mod debug_info {
+                use integration::files;
+                use integration::linux::DISK;
+
+                use super::super::*;
+
+                #[test]
+                fn debians_vmlinux_names_modules_and_no_user_code() {
+                    let (guest, vmlinux) = (Guest::new(DISK, ""), files::vmlinux());
+                    let mut vm = guest.start("", &["--disk", &guest.blank_disk("disk", 16)]);
+                    vm.ready();
+                    vm.sh("{ while :; do :; done & }");
+                    let text = backtrace_with(&mut vm, &["--symbols", &vmlinux], &["user mode"]);
+                    assert!(text.contains("[user]") && !text.contains("+0x"), "{text}");
+                    vm.sh("kill $!");
+                    expect_names_in_modules(&mut vm, &vmlinux);
+                }
+            }
+        }
+
+        #[test]
+        fn a_kallsyms_of_another_boot_gives_true_names_and_one_of_another_build_none() {
+            let (guest, mut vm, kallsyms) = crate::debian::with_kallsyms("1");
+            let saved = fs::read_to_string(&kallsyms).unwrap();
+            let address = |line: &str| u64::from_str_radix(&line[..16], 16).unwrap();
+            let find = |name| address(saved.lines().find(|line| line.contains(name)).unwrap());
+
+            // Had the function before `vfs_read` grown by a page, `stvec` would seem to fit.
+            let grown = find(" vfs_read");
+            let rebuilt = saved.lines().map(|line| {
+                let shift = if address(line) >= grown { 4096 } else { 0 };
+                format!("{:x}{}\n", address(line) + shift, &line[16..])
+            });
+            fs::write(vm.path("rebuilt"), String::from_iter(rebuilt)).unwrap();
+            let wrong = vm.cli(&["backtrace", "--symbols", "rebuilt"]).success();
+            let refused = wrong.stderr.contains("another build") && !wrong.stdout.contains("+0x");
+            assert!(refused, "{wrong}");
+
+            // The next boot has a longer initrd, which loads its modules in another order.
+            let next = Guest::new(&["dummy", "virtio_blk", "virtio_mmio"], "");
+            fs::copy(next.initrd(), guest.initrd()).unwrap();
+            vm.cli(&["reset"]).success();
+            vm.ready();
+            let moved = address(&vm.sh("grep -w vm_notify /proc/kallsyms"));
+            assert_ne!(moved, find(" vm_notify\t"));
+            expect_names_in_modules(&mut vm, &kallsyms);
+        }
 
         #[test]
         fn debians_kernel_is_profiled_with_its_saved_kallsyms() {
@@ -61,7 +124,7 @@ mod on_server {
                         "{table}"
                     );
                     assert!(share(&table.stdout, "chacha_permute") > 10.0, "{table}");
-                    folded = std::fs::read_to_string(vm.path("folded")).unwrap();
+                    folded = fs::read_to_string(vm.path("folded")).unwrap();
                     has_stack(&folded, &tick)
                 },
             );

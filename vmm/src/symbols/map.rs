@@ -30,16 +30,11 @@ pub fn read(bytes: &[u8]) -> Result<Vec<Symbol>, Problem> {
         if rest.starts_with("The real System.map is in") {
             return Err(Problem::DebianStub);
         }
-        let (name, in_module) = match word(rest) {
-            (name, module) if module.starts_with('[') => (name, true),
-            _ => (rest, false),
-        };
-        // An absolute symbol is a number, not a place.
-        if !kind.eq_ignore_ascii_case("a") {
-            symbols.extend(Symbol::new(name, address, 0).map(|symbol| Symbol {
-                in_module,
-                ..symbol
-            }));
+        // Absolute, common and debugging symbols are numbers, not places. Modules and BPF programs
+        // lie wherever there was room when they were loaded, so no file can vouch for them.
+        let is_place = !"aAcCnN-?".contains(kind);
+        if is_place && !word(rest).1.starts_with('[') {
+            symbols.extend(Symbol::new(rest, address, 0));
         }
         if symbols.len() > MAX_SYMBOLS {
             return Err(Problem::TooMany);

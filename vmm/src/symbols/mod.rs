@@ -4,6 +4,7 @@
 
 mod elf;
 mod frames;
+mod linux;
 mod map;
 mod options;
 #[cfg(test)]
@@ -17,13 +18,14 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 pub use frames::Frame;
-pub use options::{KernelInfo, KernelSymbols, SymbolOptions};
+pub use options::{KernelInfo, KernelSymbols, MemoryContents, QueryMemory, SymbolOptions};
 
 use crate::boot::{self, Source};
 use crate::layout::{KERNEL_BASE, PAGE_SIZE};
 use crate::{log, units};
 
-/// The most that a symbol of no stated size covers. A wider gap is a hole in the address space.
+/// The most that a symbol of no stated size covers. A wider gap is a hole in the address space, of
+/// which it gets one page.
 const MAX_GUESSED_SIZE: u64 = 256 << 10;
 /// A longer name is cut short. Linux allows 512 bytes.
 const MAX_NAME: usize = 1024;
@@ -38,6 +40,19 @@ const TRAP_ENTRIES: [&str; 5] = [
     "kernelvec",
 ];
 
+/// What linker scripts call the first address after code or data, beside `__*_text_end`.
+const END_MARKERS: [&str; 9] = [
+    "_etext",
+    "_einittext",
+    "__exittext_end",
+    "__init_end",
+    "_edata",
+    "_end",
+    "etext",
+    "edata",
+    "end",
+];
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -50,6 +65,10 @@ pub enum Error {
         "the running kernel has no symbols ({0}); give --symbols with its ELF, its System.map or a saved /proc/kallsyms"
     )]
     NoneInKernel(String),
+    #[error(
+        "the symbols are of another build than the kernel that is running ({0}); give --symbols with its own ELF, System.map or /proc/kallsyms"
+    )]
+    Foreign(&'static str),
     #[error("there is no symbol {0:?}{1}")]
     Unknown(String, String),
     #[error("{0:?} names several symbols; give a longer name or an address: {1}")]
@@ -87,21 +106,25 @@ pub enum Problem {
     TooMany,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct Symbol {
     pub name: String,
     pub start: u64,
     /// A file may leave this 0. In a [`Symbols`], such a symbol reaches to the next.
     pub size: u64,
-    /// It belongs to a loadable module, which does not move along with the kernel.
-    #[serde(skip)]
-    in_module: bool,
+    /// How far its section goes on, if it has no size and the file has sections.
+    #[serde(default, rename = "max-size", skip_serializing_if = "Option::is_none")]
+    max_size: Option<u64>,
 }
 
 impl Symbol {
     fn new(name: &str, start: u64, size: u64) -> Option<Self> {
         // The assembler's local labels, and the psABI's marks for code and data.
-        if name.is_empty() || name.starts_with('$') || name.starts_with(".L") {
+        // Linux puts a prefix to every name in its EFI stub and its early boot code.
+        let mut prefixes = ["__efistub_", "__pi_"].into_iter();
+        let bare = prefixes.find_map(|prefix| name.strip_prefix(prefix));
+        let bare = bare.unwrap_or(name);
+        if name.is_empty() || bare.starts_with('$') || bare.starts_with(".L") {
             return None;
         }
         let name = &name[..name.floor_char_boundary(MAX_NAME)];
@@ -121,8 +144,13 @@ impl Symbol {
             name: log::printable(&name[..name.floor_char_boundary(MAX_NAME)]),
             start,
             size,
-            in_module: false,
+            max_size: None,
         })
+    }
+
+    fn is_end_marker(&self) -> bool {
+        let ends_text = self.name.starts_with("__") && self.name.ends_with("_text_end");
+        self.size == 0 && (ends_text || END_MARKERS.contains(&&*self.name))
     }
 
     pub fn range(&self) -> Range<u64> {
@@ -148,6 +176,8 @@ pub struct Symbols {
     all: Vec<Symbol>,
     /// The indices of those that name addresses, in their order: no aliases, and no labels within a function.
     naming: Vec<usize>,
+    /// The functions of Linux's loaded modules, in the order of their addresses.
+    modules: Vec<Symbol>,
 }
 
 impl Symbols {
@@ -182,7 +212,8 @@ impl Symbols {
             let bound = ["_start", "_begin", "_end", "text"]
                 .iter()
                 .any(|end| symbol.name.ends_with(end));
-            (symbol.size == 0, symbol.name.starts_with('_') && bound)
+            let bound = symbol.name.starts_with('_') && bound;
+            (symbol.size == 0, symbol.is_end_marker(), bound)
         };
         all.sort_by(|a, b| a.start.cmp(&b.start).then_with(|| rank(a).cmp(&rank(b))));
         let (mut naming, mut covered, mut index) = (Vec::new(), 0, 0);
@@ -191,33 +222,41 @@ impl Symbols {
                 .iter()
                 .take_while(|symbol| symbol.start == start);
             let next = index + aliases.count();
-            let gap = all.get(next).map_or(PAGE_SIZE, |next| next.start - start);
-            if start >= covered || all[index].size > 0 {
+            let gap = all.get(next).map_or(u64::MAX, |next| next.start - start);
+            if all[index].size > 0 || (start >= covered && !all[index].is_end_marker()) {
                 naming.push(index);
             }
             for symbol in all[index..next]
                 .iter_mut()
                 .filter(|symbol| symbol.size == 0)
             {
-                symbol.size = gap.min(MAX_GUESSED_SIZE);
+                symbol.size = match symbol.max_size {
+                    Some(max_size) => gap.min(max_size),
+                    None if gap <= MAX_GUESSED_SIZE => gap,
+                    None => PAGE_SIZE,
+                };
             }
             (covered, index) = (covered.max(all[index].range().end), next);
         }
-        Self { all, naming }
+        Self {
+            all,
+            naming,
+            modules: Vec::new(),
+        }
     }
 
-    /// Every symbol whose place is known.
+    /// Every symbol.
     pub fn iter(&self) -> impl Iterator<Item = &Symbol> {
-        self.all.iter().filter(|symbol| symbol.size > 0)
+        self.all.iter().chain(&self.modules)
     }
 
     /// The symbol that covers an address.
     pub fn at(&self, address: u64) -> Option<&Symbol> {
-        let after = self
-            .naming
-            .partition_point(|&index| self.all[index].start <= address);
-        let symbol = &self.all[self.naming[after.checked_sub(1)?]];
-        symbol.range().contains(&address).then_some(symbol)
+        let own = (self.naming).partition_point(|&index| self.all[index].start <= address);
+        let own = self.naming[..own].last().map(|&index| &self.all[index]);
+        let loaded = (self.modules).partition_point(|symbol| symbol.start <= address);
+        let mut nearest = own.into_iter().chain(self.modules[..loaded].last());
+        nearest.find(|symbol| symbol.range().contains(&address))
     }
 
     pub fn place(&self, address: u64) -> Place<'_> {
@@ -307,13 +346,8 @@ impl Symbols {
         };
         if shift != 0 {
             for symbol in &mut self.all {
-                match symbol.in_module {
-                    // The file is of another boot, which had its modules elsewhere.
-                    true => symbol.size = 0,
-                    false => symbol.start = symbol.start.wrapping_add(shift),
-                }
+                symbol.start = symbol.start.wrapping_add(shift);
             }
-            self.naming.retain(|&index| !self.all[index].in_module);
             self.naming.sort_by_key(|&index| self.all[index].start);
         }
         true

@@ -1,5 +1,6 @@
 //! `--symbols`, and the running kernel's own symbols in its absence.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
@@ -27,6 +28,25 @@ pub struct KernelInfo {
     pub symbols: KernelSymbols,
 }
 
+/// The arguments of `query-memory`.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct QueryMemory {
+    pub address: u64,
+    pub size: u64,
+}
+
+impl QueryMemory {
+    pub const MAX_SIZE: u64 = 64 << 10;
+}
+
+/// The reply to `query-memory`, which ends before the first address that is not mapped.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct MemoryContents {
+    #[serde(with = "hex")]
+    pub data: Vec<u8>,
+}
+
 /// Where the running kernel's symbols are to be had.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(tag = "source", rename_all = "kebab-case")]
@@ -40,36 +60,99 @@ pub enum KernelSymbols {
         path: PathBuf,
         inode: u64,
     },
-    /// The kernel came through a pipe, or in a snapshot.
+    /// The kernel came through a pipe, or in a snapshot, or its file has been rewritten since.
     Gone,
 }
 
 impl SymbolOptions {
     /// The symbols, at the addresses where the guest now has them. If none were asked for and the
-    /// kernel has none, the error is [`Error::NoneInKernel`].
+    /// kernel has none, the error is [`Error::NoneInKernel`], and if they are not its own,
+    /// [`Error::Foreign`].
     pub fn load(&self, client: &mut Client) -> Result<Symbols, Error> {
         let given = self.symbols.as_deref().map(Symbols::open).transpose()?;
         let kernel: KernelInfo = client.query("query-kernel")?;
         let mut symbols = given.map_or_else(|| kernel.symbols.load(), Ok)?;
-        if !symbols.relocate(&kernel.trap_vectors) {
-            log::warn(
-                "the guest's trap vector is not where the symbols have one, so names may be wrong; \
-                 check that they come from this very build of the kernel",
-            );
-        }
+        self.fit(&mut symbols, &kernel.trap_vectors, client)?;
         Ok(symbols)
+    }
+
+    /// The symbols that are true of a span of time which began with `earlier` and ends now: a
+    /// kernel may have booted or been replaced, and modules may have come and gone.
+    pub fn reload(&self, earlier: &Symbols, client: &mut Client) -> Symbols {
+        let mut symbols = earlier.clone();
+        let fitted = (client.query::<KernelInfo>("query-kernel"))
+            .map_err(Error::from)
+            .and_then(|kernel| self.fit(&mut symbols, &kernel.trap_vectors, client));
+        match fitted {
+            Ok(()) => {
+                let before = BTreeSet::from_iter(&earlier.modules);
+                symbols.modules.retain(|symbol| before.contains(symbol));
+                symbols
+            }
+            // The guest has powered off.
+            Err(Error::Socket(_)) => earlier.clone(),
+            Err(error) => {
+                log::warn(error);
+                Symbols::default()
+            }
+        }
+    }
+
+    /// Moves the symbols to where the kernel runs, checks that they are its own, and adds its modules.
+    fn fit(
+        &self,
+        symbols: &mut Symbols,
+        vectors: &[u64],
+        client: &mut Client,
+    ) -> Result<(), Error> {
+        // Before a kernel has a trap vector, it shows nothing to compare with.
+        if symbols.is_empty() || vectors.iter().all(|&stvec| stvec == 0) {
+            return Ok(());
+        }
+        let memory = &mut |address, size| read_memory(client, address, size);
+        if !symbols.relocate(vectors) {
+            // A bare-metal guest may have a second handler, or have crashed with a wild `stvec`.
+            // Only code outside the file that was loaded shows that it has started another kernel.
+            let mut is_foreign = self.symbols.is_some() || symbols.is_linux();
+            for &stvec in vectors.iter().filter(|&&stvec| symbols.at(stvec).is_none()) {
+                is_foreign |= !memory(stvec, 1)?.is_empty();
+            }
+            if is_foreign {
+                return Err(Error::Foreign("its trap vector is not theirs"));
+            }
+        }
+        if symbols.is_of_another_linux(memory)? {
+            return Err(Error::Foreign("its system calls are not where they say"));
+        }
+        symbols.read_modules(memory)
     }
 
     /// The same for a command that can do with bare addresses, and says so if it has to.
     pub fn load_if_any(&self, client: &mut Client) -> Result<Symbols, Error> {
         match self.load(client) {
-            Err(error @ Error::NoneInKernel(_)) => {
+            Err(error @ (Error::NoneInKernel(_) | Error::Foreign(_))) => {
                 log::warn(error);
                 Ok(Symbols::default())
             }
             result => result,
         }
     }
+}
+
+fn read_memory(client: &mut Client, address: u64, size: u64) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    while let left @ 1.. = size.saturating_sub(bytes.len() as u64) {
+        let arguments = QueryMemory {
+            address: address.wrapping_add(bytes.len() as u64),
+            size: left.min(QueryMemory::MAX_SIZE),
+        };
+        let MemoryContents { data } = client.execute("query-memory", arguments)?;
+        if data.is_empty() {
+            break;
+        }
+        bytes.extend(data);
+    }
+    Ok(bytes)
 }
 
 impl KernelSymbols {
@@ -83,7 +166,7 @@ impl KernelSymbols {
             Self::BuiltIn { symbols } => return Ok(Symbols::new(symbols)),
             Self::Gone => {
                 return Err(Error::NoneInKernel(
-                    "it came from a pipe or a snapshot".into(),
+                    "it came from a pipe or a snapshot, or its file has been rewritten".into(),
                 ));
             }
             Self::File { name, path, inode } => (name, path, inode),

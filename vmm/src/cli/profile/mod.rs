@@ -71,6 +71,8 @@ impl Profile {
             Err(error) if summary.kept() == 0 => return Err(error.into()),
             Err(error) => log::warn(format_args!("the profile is cut short: {error}")),
         }
+        let symbols = self.symbols.reload(&symbols, &mut client);
+        summary.symbols = &symbols;
         summary.name_stacks();
         print(&summary.text(self.top, !self.pc_only))?;
         match &self.output {

@@ -13,7 +13,7 @@ use crate::symbols::Symbols;
 const BACKLOG: usize = 200_000;
 
 pub struct Summary<'a> {
-    symbols: &'a Symbols,
+    pub symbols: &'a Symbols,
     rate: f64,
     seconds: f64,
     harts: BTreeMap<usize, Counts>,

@@ -55,6 +55,10 @@ const COMMANDS: &[(&str, Handler)] = &[
         Handler::Query(|control| now(queries::sse(control))),
     ),
     ("query-kernel", Handler::Query(kernel::query)),
+    (
+        "query-memory",
+        Handler::Full(|control, _, command| kernel::memory(control, command.arguments()?)),
+    ),
     ("stop", Handler::Action(|control| control.stop())),
     ("cont", Handler::Action(|control| control.cont())),
     (
