@@ -51,7 +51,11 @@ impl Board {
         let option = |(disk, read_only): (&NamedTempFile, bool)| {
             fs::write(disk, DISK).unwrap();
             let path = disk.path().into();
-            DiskOption { path, read_only }
+            DiskOption {
+                path,
+                read_only,
+                unchanged: false,
+            }
         };
         let options = DeviceOptions {
             disk: disks.iter().zip([false, true]).map(option).collect(),

@@ -4,6 +4,7 @@
 mod built_in;
 mod exact;
 mod gdb;
+mod rollback;
 mod sweep;
 
 use integration::*;

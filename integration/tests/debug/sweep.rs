@@ -118,7 +118,7 @@ mod counted {
                     ("window_stall", "hung: the guest stopped running this code"),
                 ],
             );
-            swept.0.failure(&["failed at 5 of"]);
+            swept.0.failure(&["failed at 5 of", "rolled back"]);
             assert_unharmed(&mut vm);
         }
 
@@ -141,6 +141,13 @@ mod counted {
             let outcome = outcome.failure(&["no instruction was reached"]);
             let verdict = &lines[&label("sound")].verdict;
             assert!(verdict.contains("unregistered"), "{outcome}");
+            let (unreached, _) = sweep(&mut vm, "local-high-ras", "once");
+            for outcome in [outcome, unreached] {
+                let outcome = outcome.failure(&["has no handler"]);
+                assert!(!outcome.stderr.contains("--timeout"), "{outcome}");
+            }
+            let (unreached, _) = sweep(&mut vm, "local-software", "once");
+            unreached.failure(&["raise --timeout"]);
             sweep(&mut vm, "local-software", "nothing*")
                 .0
                 .failure(&["no symbol starts with"]);

@@ -2,6 +2,7 @@
 #![cfg(target_arch = "riscv64")]
 
 mod backing;
+mod block_devices;
 mod clones;
 mod dumps;
 mod files;

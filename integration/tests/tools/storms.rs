@@ -148,6 +148,22 @@ mod on_server {
     mod counted {
         use super::*;
 
+        #[test]
+        fn a_pause_longer_than_the_timeout_does_not_end_a_storm() {
+            let mut vm = start("1", "idle", "idle: ready");
+            let (mut stormer, mut other) = (vm.qmp(), vm.qmp());
+            other.call("stop", json!({}));
+            let storm =
+                json!({"event": "local-software", "count": 3, "timeout": 0.2, "job-id": "a"});
+            begin(&mut stormer, "inject-storm", storm);
+            for _ in 0..4 {
+                stormer.event("JOB_PROGRESS");
+            }
+            other.call("cont", json!({}));
+            let report = stormer.result().unwrap();
+            assert_eq!(report["completed"], 3, "{report}");
+        }
+
         /// Where time is instructions, the guest keeps up however busy this machine is.
         #[test]
         fn a_rate_above_a_kilohertz_is_kept_evenly() {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Result, Target, job, print};
 use crate::instruction::Instruction;
+use crate::log;
 use crate::qmp::exact::{CodeRange, Finding, InjectAt, InjectedAt, Sweep, Swept, Verdict};
 use crate::qmp::schema::EventName;
 use crate::symbols::{Symbol, SymbolOptions, Symbols};
@@ -108,13 +109,13 @@ impl Exact {
             timeout,
             job_id,
         };
-        let Swept {
-            instructions,
-            cut_short,
-        } = job::follow(vm, &mut client, "sweep-sse", arguments, |at| {
+        let swept: Swept = job::follow(vm, &mut client, "sweep-sse", arguments, |at| {
             format!("{} of {} instructions tried", at.done, at.total)
         })?;
-        print(&listing(&symbols, &instructions))?;
+        let instructions = &swept.instructions;
+        let printed = print(&listing(&symbols, instructions));
+        swept.rollback_note().into_iter().for_each(log::warn);
+        printed?;
 
         let count = |verdict| {
             instructions
@@ -124,16 +125,19 @@ impl Exact {
         };
         let survived = count(Verdict::Survived);
         let failed = instructions.len() - survived - count(Verdict::NotReached);
-        Err(match cut_short {
+        Err(match swept.cut_short {
             Some(why) => format!("the sweep ended early: {why}"),
             None if failed > 0 => format!(
                 "the guest failed at {failed} of {} instructions",
                 instructions.len()
             ),
-            None if survived == 0 => {
-                "no instruction was reached; make the guest run this code, or raise --timeout"
-                    .into()
-            }
+            None if survived == 0 => match swept.obstacle {
+                Some(obstacle) => format!("no instruction was reached by {event}: {obstacle}"),
+                None => {
+                    "no instruction was reached; make the guest run this code, or raise --timeout"
+                        .into()
+                }
+            },
             None => return Ok(()),
         }
         .into())

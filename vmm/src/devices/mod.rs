@@ -32,7 +32,9 @@ use self::plic::Plic;
 use self::rtc::Rtc;
 pub use self::setup::{DeviceOptions, Error, Wiring};
 use self::virtio::Slot;
-pub use self::virtio::block::{DiskError, DiskHandle, DiskOption, Drain, Stamp, WriteCheck};
+pub use self::virtio::block::{
+    Comparison, DiskError, DiskHandle, DiskOption, Drain, Stamp, WriteCheck,
+};
 use self::virtio::net::{self, Net};
 pub use self::virtio::net::{NetOption, TapError};
 pub use self::vmgenid::VmGenId;

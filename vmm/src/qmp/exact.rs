@@ -54,7 +54,7 @@ pub struct CodeRange {
 }
 
 /// The reply to `sweep-sse`.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Swept {
     /// In the order of their addresses.
@@ -62,6 +62,26 @@ pub struct Swept {
     /// Why the sweep could not go on, if it did not finish.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cut_short: Option<String>,
+    /// How often the guest went back to where the sweep began.
+    #[serde(default)]
+    pub rollbacks: u64,
+    /// What last kept the guest from taking the event, if anything did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub obstacle: Option<String>,
+}
+
+impl Swept {
+    /// What the user must be told if the guest was rolled back.
+    pub fn rollback_note(&self) -> Option<String> {
+        let often = match self.rollbacks {
+            0 => return None,
+            1 => "once".into(),
+            count => format!("{count} times"),
+        };
+        Some(format!(
+            "the guest was rolled back {often} to where the sweep began"
+        ))
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

@@ -54,6 +54,12 @@ pub enum Error {
          that `cp -p` made when the snapshot was taken"
     )]
     DiskChanged(PathBuf, &'static str),
+    #[error(
+        "cannot tell whether the block device {0:?} has changed since, as the snapshot has no \
+         checksum of all of it; if you are sure that nothing has written to it, add ,unchanged \
+         to its --disk"
+    )]
+    DiskUnknown(PathBuf),
     #[error(transparent)]
     Mismatch(#[from] crate::devices::Mismatch),
     #[error(

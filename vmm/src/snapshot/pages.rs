@@ -17,6 +17,8 @@ pub const PAGE: usize = 4096;
 const CHUNK: usize = 64 * PAGE;
 /// In `/proc/self/pagemap`: the page is present, or swapped out. `mincore` misses the second.
 const TOUCHED: u64 = 0b11 << 62;
+/// There too: the page is a file's, and not our own copy.
+const FILE_PAGE: u64 = 1 << 61;
 
 /// Hears how many bytes are done, and of how many. An error from it ends the work.
 pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> io::Result<()>;
@@ -39,20 +41,30 @@ impl Pages {
         progress: Progress,
         visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
+        self.for_each_run_in(&self.candidates()?, progress, visit)
+    }
+
+    /// The same within some ranges.
+    pub fn for_each_run_in(
+        &self,
+        ranges: &[Range<u64>],
+        progress: Progress,
+        visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         let read = |offset, buffer: &mut [u8]| {
             let address = GuestAddress(RAM_BASE + offset);
             (self.memory.read_slice(buffer, address)).map_err(io::Error::other)
         };
-        nonzero_runs(&self.candidates()?, read, progress, visit)
+        nonzero_runs(ranges, read, progress, visit)
     }
 
     /// The ranges that may hold something. The file is asked first: if it is being overwritten,
     /// its pages have become our own by then.
-    fn candidates(&self) -> io::Result<Vec<Range<u64>>> {
+    pub fn candidates(&self) -> io::Result<Vec<Range<u64>>> {
         let stored = self.backing.as_ref().map(|file| stored(file, self.bytes()));
         let mut ranges = stored.transpose()?.unwrap_or_default();
         // Without /proc, every page has to be looked at.
-        let touched = self.touched().ok();
+        let touched = self.touched(0).ok();
         ranges.extend(touched.unwrap_or_else(|| Vec::from_iter(Some(0..self.bytes()))));
         ranges.sort_by_key(|range| range.start);
         Ok(joined(ranges, 0))
@@ -65,7 +77,13 @@ impl Pages {
         MAP.as_ref()
     }
 
-    fn touched(&self) -> io::Result<Vec<Range<u64>>> {
+    /// How much of RAM is this process's own memory, as far as it can tell.
+    pub fn private_bytes(&self) -> u64 {
+        total(&self.touched(FILE_PAGE).unwrap_or_default())
+    }
+
+    /// Leaves out the pages that have any of the bits `except`.
+    fn touched(&self, except: u64) -> io::Result<Vec<Range<u64>>> {
         let map = Self::page_map().ok_or(io::ErrorKind::NotFound)?;
         let start = self.memory.get_host_address(GuestAddress(RAM_BASE));
         let first = start.map_err(io::Error::other)? as u64 / PAGE_SIZE;
@@ -75,7 +93,8 @@ impl Pages {
             entries.truncate(index(pages - done));
             map.read_exact_at(entries.as_flattened_mut(), (first + done) * 8)?;
             for (page, &entry) in (done..).zip(&entries) {
-                if u64::from_ne_bytes(entry) & TOUCHED != 0 {
+                let entry = u64::from_ne_bytes(entry);
+                if entry & TOUCHED != 0 && entry & except == 0 {
                     join(&mut ranges, page * PAGE_SIZE..(page + 1) * PAGE_SIZE, 0);
                 }
             }
@@ -105,7 +124,7 @@ pub(super) fn nonzero_runs(
     progress: Progress,
     mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<()> {
-    let total = ranges.iter().map(|range| range.end - range.start).sum();
+    let total = total(ranges);
     let (mut done, mut buffer) = (0, vec![0; CHUNK]);
     for range in ranges {
         for start in range.clone().step_by(CHUNK) {
@@ -125,6 +144,10 @@ pub(super) fn nonzero_runs(
         }
     }
     Ok(())
+}
+
+pub fn total(ranges: &[Range<u64>]) -> u64 {
+    ranges.iter().map(|range| range.end - range.start).sum()
 }
 
 fn is_zero(page: &[u8; PAGE]) -> bool {

@@ -9,9 +9,11 @@ use serde::{Deserialize, Serialize};
 use vsbi::abi::sse::EventId;
 
 use super::Error;
-use crate::devices::{DiskHandle, DiskOption, NetOption, Stamp};
+use super::pages::Progress;
+use crate::devices::{Comparison, DiskHandle, DiskOption, NetOption, Stamp};
 use crate::layout::{PAGE_SIZE, RAM_BASE, VIRTIO_SLOTS};
 use crate::options::RunOptions;
+use crate::progress::Meter;
 use crate::qmp::schema::EventName;
 
 /// RISC-V's physical addresses have 56 bits.
@@ -136,8 +138,20 @@ impl Shape {
     /// Checks that the guest will find each disk as it left it.
     pub fn check_disks(&self, disks: &[DiskHandle]) -> Result<(), Error> {
         for (saved, disk) in self.disks.iter().zip(disks) {
-            if let Some(difference) = saved.stamp.difference(&disk.stamp()?) {
-                return Err(Error::DiskChanged(disk.option.path.clone(), difference));
+            let (option, mut meter) = (&disk.option, None);
+            let mut show = |done, total| {
+                let meter = meter.get_or_insert_with(|| Meter::new("checking a disk of"));
+                meter.show(done, total);
+                Ok(())
+            };
+            match disk.compare(&saved.stamp, &mut show)? {
+                Comparison::Changed(how) => {
+                    return Err(Error::DiskChanged(option.path.clone(), how));
+                }
+                Comparison::Unknown if !option.unchanged => {
+                    return Err(Error::DiskUnknown(option.path.clone()));
+                }
+                Comparison::Same | Comparison::Unknown => {}
             }
         }
         Ok(())
@@ -153,6 +167,7 @@ impl SavedDisk {
             Ok(kind) if kind.is_file() => Ok(DiskOption {
                 path,
                 read_only: self.read_only,
+                unchanged: false,
             }),
             Ok(kind) if kind.is_block_device() => Err(Error::DiskAbsent(
                 path,
@@ -164,14 +179,14 @@ impl SavedDisk {
 }
 
 /// Describes the disks of a paused VM, once they have come to rest.
-pub fn stamp_disks(disks: &[DiskHandle]) -> io::Result<Vec<SavedDisk>> {
+pub fn stamp_disks(disks: &[DiskHandle], progress: Progress) -> io::Result<Vec<SavedDisk>> {
     let describe = |disk: &DiskHandle| {
         disk.settle()?;
         let path = std::path::absolute(&disk.option.path)?;
         Ok(SavedDisk {
             path: path.to_string_lossy().into(),
             read_only: disk.option.read_only,
-            stamp: disk.stamp()?,
+            stamp: disk.stamp(progress)?,
         })
     };
     disks.iter().map(describe).collect()

@@ -174,9 +174,14 @@ fn unfit_disks_are_refused_by_name() {
         "a,b,ro".parse(),
         Ok(DiskOption {
             path: "a,b".into(),
-            read_only: true
+            read_only: true,
+            unchanged: false,
         })
     );
+    for text in ["a,b,ro,unchanged", "a,b,unchanged=on, RO"] {
+        let option: DiskOption = text.parse().unwrap();
+        assert!(option.path.ends_with("a,b") && option.read_only && option.unchanged);
+    }
 }
 
 #[test]

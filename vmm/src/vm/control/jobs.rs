@@ -29,6 +29,12 @@ pub trait Job {
     fn survives_the_guest(&self) -> bool {
         false
     }
+
+    /// Says that the client has left. A job that has to put the VM in order first returns true,
+    /// and then ends as if it were cancelled. Any other is dropped.
+    fn outlives_its_client(&mut self) -> bool {
+        false
+    }
 }
 
 impl Control<'_> {
@@ -46,8 +52,12 @@ impl Control<'_> {
         self.jobs.iter().any(|(_, job)| job.survives_the_guest())
     }
 
+    /// An end of the guest that one job survives is no news for the others.
     pub(super) fn tell_jobs(&mut self, report: &Report) {
-        self.advance_jobs(|job, control| job.on_report(control, report));
+        let is_survived = report.halts() && self.a_job_survives_the_guest();
+        self.advance_jobs(|job, control| {
+            (!is_survived || job.survives_the_guest()).then(|| job.on_report(control, report))?
+        });
     }
 
     pub(super) fn wake_due_jobs(&mut self) {
@@ -59,7 +69,9 @@ impl Control<'_> {
 
     /// Also ends the jobs whose client has left.
     fn advance_jobs(&mut self, step: impl Fn(&mut dyn Job, &mut Self) -> Outcome) {
-        for (caller, mut job) in std::mem::take(&mut self.jobs) {
+        // Only the job in hand is out of the list, so it can ask after the others.
+        for _ in 0..self.jobs.len() {
+            let (caller, mut job) = self.jobs.remove(0);
             let wanted = self
                 .server
                 .as_ref()
@@ -73,7 +85,7 @@ impl Control<'_> {
             }
             match outcome {
                 Some(result) => self.reply(caller, result),
-                None if wanted => self.jobs.push((caller, job)),
+                None if wanted || job.outlives_its_client() => self.jobs.push((caller, job)),
                 None => self.reply(caller, Err(qmp::Error::new("the client has left"))),
             }
         }

@@ -1,5 +1,7 @@
 //! The VM's run state: what may follow what, and the QMP event that tells of each change.
 
+use std::time::Instant;
+
 use serde_json::json;
 
 use super::Control;
@@ -8,6 +10,7 @@ use crate::options::{Ending, OnReset};
 use crate::qmp::{self, schema};
 use crate::vm::hart::Link;
 use crate::vm::reports::Report;
+use crate::vm::state::Capture;
 use crate::vm::state::lease;
 use crate::{log, vm};
 
@@ -48,7 +51,7 @@ impl Control<'_> {
         let was = std::mem::replace(&mut self.state, state);
         let (result, event) = match (was == RunState::Running, state == RunState::Running) {
             (true, false) => (self.machine.pause(), "STOP"),
-            (false, true) => (self.machine.resume(), "RESUME"),
+            (false, true) => (self.resume_machine(), "RESUME"),
             _ => return Ok(()),
         };
         self.end_on_error(result)?;
@@ -56,7 +59,45 @@ impl Control<'_> {
         Ok(())
     }
 
-    fn end_on_error(&mut self, result: std::result::Result<(), vm::Error>) -> Result<()> {
+    /// Lets the guest go on, if it is to run and nothing holds it.
+    fn resume_machine(&mut self) -> std::result::Result<(), vm::Error> {
+        if self.is_paused() || self.ending.is_some() {
+            return Ok(());
+        }
+        self.resumed_at = Instant::now();
+        self.machine.resume()
+    }
+
+    /// Whether the guest stands still, by its run state, for a hold or halfway through a reset.
+    pub(super) fn is_paused(&self) -> bool {
+        self.state != RunState::Running || self.is_held || self.pending_reset.is_some()
+    }
+
+    /// Keeps the guest still while its memory is worked on. The run state stays as it is, so no
+    /// client is told, and `stop` and `cont` still decide what follows.
+    pub(super) fn hold(&mut self) -> Result<()> {
+        self.is_held = true;
+        let result = self.machine.pause();
+        self.end_on_error(result)
+    }
+
+    pub(super) fn release_hold(&mut self) -> Result<()> {
+        self.is_held = false;
+        let result = self.resume_machine();
+        self.end_on_error(result)
+    }
+
+    /// Returns a held VM to a capture. An error leaves it half reset, and so ends it.
+    pub(super) fn roll_back(&mut self, capture: &Capture) -> Result<()> {
+        let result = self.machine.roll_back(capture);
+        self.machine.shared.reports().discard_halts();
+        self.end_on_error(result)
+    }
+
+    pub(super) fn end_on_error<T>(
+        &mut self,
+        result: std::result::Result<T, vm::Error>,
+    ) -> Result<T> {
         result.map_err(|error| {
             let reply = qmp::Error::new(&error);
             self.emit(
@@ -118,7 +159,7 @@ impl Control<'_> {
         if self.state != RunState::Running {
             return self.change_to(RunState::Prelaunch);
         }
-        let result = self.machine.resume();
+        let result = self.resume_machine();
         self.end_on_error(result)
     }
 

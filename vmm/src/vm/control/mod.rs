@@ -10,7 +10,7 @@ mod signals;
 use std::cell::RefCell;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use serde_json::Value;
@@ -37,6 +37,10 @@ pub struct Control<'a> {
     server: Option<Rc<RefCell<Server>>>,
     gdb: Option<Box<gdb::Gdb>>,
     state: RunState,
+    /// The guest is kept still, whatever `state` says.
+    is_held: bool,
+    /// When the guest last began to run.
+    resumed_at: Instant,
     /// Commands whose replies are yet to come.
     jobs: Vec<(Caller, Box<dyn Job>)>,
     writing: Option<writing::Writing>,
@@ -76,6 +80,7 @@ pub fn run(
     if !machine.options.no_sandbox {
         if server.is_some() {
             crate::snapshot::pages::Pages::page_map();
+            super::state::HostMemory::get();
         }
         super::sandbox::enter()?;
     }
@@ -95,6 +100,8 @@ pub fn run(
         server,
         gdb,
         state,
+        is_held: false,
+        resumed_at: Instant::now(),
         jobs: Vec::new(),
         writing: None,
         pending_reset: None,

@@ -15,12 +15,12 @@ const ALWAYS: &[c_long] = &[
     // Descriptors that were opened before the sandbox, or passed to us since.
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev,
     SYS_preadv2, SYS_pwritev2, SYS_lseek, SYS_fstat, SYS_fdatasync, SYS_fsync, SYS_ftruncate,
-    SYS_fallocate, SYS_fstatfs, SYS_getcwd, SYS_close,
+    SYS_fallocate, SYS_fadvise64, SYS_fstatfs, SYS_getcwd, SYS_close,
     // The event loop and its sockets.
     SYS_epoll_ctl, SYS_epoll_pwait, SYS_ppoll, SYS_eventfd2, SYS_accept4, SYS_recvmsg, SYS_recvfrom,
     SYS_sendto, SYS_shutdown, SYS_epoll_create1,
     // Memory.
-    SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_RISCV_FLUSH_ICACHE,
+    SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create, SYS_RISCV_FLUSH_ICACHE,
     // Threads and signals.
     SYS_futex, SYS_sched_yield, SYS_set_robust_list, SYS_rseq, SYS_sigaltstack, SYS_sched_getaffinity,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_restart_syscall, SYS_gettid, SYS_getpid,

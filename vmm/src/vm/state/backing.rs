@@ -191,6 +191,14 @@ impl Machine<'_> {
     /// Makes all of RAM anonymous, and gives up the leases. The guest sees only a pause. If a writer
     /// has got in first, this fails, and no hart runs again.
     pub fn let_go_of_file(&mut self) -> Result<(), Error> {
+        self.let_go_of_file_after(Self::copy_out)
+    }
+
+    /// The same, where `copy_out` makes anonymous whatever part of RAM is not yet.
+    pub(super) fn let_go_of_file_after(
+        &mut self,
+        copy_out: fn(&Self) -> io::Result<()>,
+    ) -> Result<(), Error> {
         let was_running = self.paused_at.is_none();
         self.pause()?;
         if let Some(backing) = &self.backing {
@@ -198,7 +206,7 @@ impl Machine<'_> {
             if !backing.leases.harts.iter().all(Lease::release) {
                 return Err(backing.loss());
             }
-            let copied = self.copy_out();
+            let copied = copy_out(self);
             if !backing.leases.main.release() {
                 return Err(backing.loss());
             }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_PMU;
 
 pub use backing::{Backing, Origin};
-pub use capture::Capture;
+pub use capture::{Capture, HostMemory};
 
 use super::Error;
 use super::debug::flush_instruction_caches;

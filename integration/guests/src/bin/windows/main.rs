@@ -5,6 +5,9 @@
 //! `once` and prints `ready`. It prints `round N` ten times a second, and powers off after `rounds=`.
 //!
 //! Software events print `EVENT on HART at PC, t1=N`. `local-low-ras` prints whether the code is intact.
+//!
+//! `fill=N` marks each page of N MiB of RAM, and `local-low-ras` checks the marks. With `churn=1`
+//! they are written again in every round.
 
 #![no_std]
 #![no_main]
@@ -20,6 +23,8 @@ test_guests::main!(main);
 
 const T1: usize = 6;
 const T2: usize = 7;
+/// RAM that nothing else uses.
+const FILL_START: u64 = 0x8100_0000;
 
 /// What `flawed` shares with the handler. `code.S` relies on the order.
 #[repr(C)]
@@ -58,14 +63,18 @@ fn main() {
     prepare();
     sse::listen(EventId::GLOBAL_SOFTWARE, on_software);
     sse::listen(EventId::LOCAL_LOW_RAS, |_| {
+        // SAFETY: the address is RAM that holds no Rust object.
+        let is_marked = |at| unsafe { (at as *const u64).read_volatile() } == at;
+        assert!(filled_pages().all(is_marked), "a page has lost its mark");
         let intact = code_sum() == CODE_SUM.load(SeqCst);
         println!("code {}", if intact { "intact" } else { "changed" });
     });
     once(&SHARED);
+    fill();
     (1..boot::harts()).for_each(|other| hart::start_at(other, other_hart));
     println!("ready");
 
-    let mut received = 0;
+    let (mut received, churns) = (0, boot::number("churn", 0) != 0);
     for round in 0..boot::number("rounds", u64::MAX) {
         let start = time::now();
         while time::now() - start < 100 * MILLISECOND {
@@ -78,8 +87,20 @@ fn main() {
             received + SHARED.inbox.load(SeqCst) >= sent,
             "a message was lost"
         );
+        if churns {
+            fill();
+        }
         println!("round {round}");
     }
+}
+
+fn filled_pages() -> impl Iterator<Item = u64> {
+    (FILL_START..FILL_START + (boot::number("fill", 0) << 20)).step_by(4096)
+}
+
+fn fill() {
+    // SAFETY: the address is RAM that holds no Rust object.
+    filled_pages().for_each(|at| unsafe { (at as *mut u64).write_volatile(at) });
 }
 
 extern "C" fn other_hart() -> ! {

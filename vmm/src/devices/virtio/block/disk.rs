@@ -24,28 +24,35 @@ const FORMATS: [(usize, &[u8], &str); 5] = [
 ];
 
 /// The value of `--disk`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct DiskOption {
     /// The image or device.
     pub path: PathBuf,
     /// Whether the guest may not write to it.
     pub read_only: bool,
+    /// The user vouches that it is as the snapshot left it, should a restore be unable to tell.
+    pub unchanged: bool,
 }
 
 impl FromStr for DiskOption {
     type Err = Infallible;
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
-        // A path may hold commas too, so only a known word counts as a mode.
-        let (path, mode) = text.rsplit_once(',').unwrap_or((text, ""));
-        let (path, read_only) = match mode.trim().to_ascii_lowercase().as_str() {
-            "ro" | "readonly" | "readonly=on" => (path, true),
-            "rw" => (path, false),
-            _ => (text, false),
-        };
+        let (mut path, mut read_only, mut unchanged) = (text, None, false);
+        // A path may hold commas too, so only known words count, and each kind only once.
+        while let Some((rest, word)) = path.rsplit_once(',') {
+            match word.trim().to_ascii_lowercase().as_str() {
+                "ro" | "readonly" | "readonly=on" if read_only.is_none() => read_only = Some(true),
+                "rw" if read_only.is_none() => read_only = Some(false),
+                "unchanged" | "unchanged=on" if !unchanged => unchanged = true,
+                _ => break,
+            }
+            path = rest;
+        }
         Ok(Self {
             path: path.into(),
-            read_only,
+            read_only: read_only.unwrap_or(false),
+            unchanged,
         })
     }
 }
@@ -89,7 +96,11 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn open(DiskOption { path, read_only }: &DiskOption) -> Result<Self, DiskError> {
+    pub fn open(
+        DiskOption {
+            path, read_only, ..
+        }: &DiskOption,
+    ) -> Result<Self, DiskError> {
         // O_NONBLOCK keeps a FIFO from hanging the open. O_EXCL refuses a mounted block device.
         let flags = libc::O_NONBLOCK | if *read_only { 0 } else { libc::O_EXCL };
         let opened = File::options()
@@ -249,8 +260,11 @@ mod tests {
         pub fn scratch() -> (NamedTempFile, Self) {
             let file = NamedTempFile::new().unwrap();
             file.as_file().set_len(512).unwrap();
-            let (path, read_only) = (file.path().into(), false);
-            (file, Self::open(&DiskOption { path, read_only }).unwrap())
+            let option = DiskOption {
+                path: file.path().into(),
+                ..DiskOption::default()
+            };
+            (file, Self::open(&option).unwrap())
         }
     }
 

@@ -24,7 +24,7 @@ use vm_memory::GuestMemoryMmap;
 use self::disk::Disk;
 pub use self::disk::{DiskError, DiskOption};
 pub use self::drain::Drain;
-pub use self::stamp::{DiskHandle, Stamp};
+pub use self::stamp::{Comparison, DiskHandle, Stamp};
 use self::worker::{Job, Worker};
 use super::ring::{self, Ring};
 use super::{Device, Fault, Mmio, Model, Slot, mask};
@@ -58,6 +58,8 @@ pub struct Block {
     write_through: bool,
     /// Whether reads, and writes, can be tried without the risk of waiting.
     can_hurry: [bool; 2],
+    /// How many writes have been started. A reset does not clear it.
+    writes: u64,
 }
 
 /// What remains of a request. Its buffers are in the ring.
@@ -109,6 +111,7 @@ impl Block {
                 request: None,
                 write_through: true,
                 can_hurry,
+                writes: 0,
             };
             Slot::new(Mmio::new(
                 format!("the disk {:?}", option.path),
@@ -120,7 +123,7 @@ impl Block {
         }))
     }
 
-    fn parse(&self, ring: &mut Ring) -> Result<Request, Fault> {
+    fn parse(&mut self, ring: &mut Ring) -> Result<Request, Fault> {
         let mut header = [0; 16];
         let reply_len = ring.writable.len();
         if ring.readable.read(&mut header) < header.len() || reply_len == 0 {
@@ -151,6 +154,7 @@ impl Block {
                 if inside && (len as u64).is_multiple_of(SECTOR) && !(write && self.disk.read_only)
                 {
                     (request.left, request.flush) = (len, write && self.write_through);
+                    self.writes += u64::from(write);
                 } else {
                     request.status = VIRTIO_BLK_S_IOERR;
                 }

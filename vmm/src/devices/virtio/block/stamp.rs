@@ -1,19 +1,28 @@
-//! Telling whether a disk has changed since a snapshot, without reading all of it.
+//! Telling whether a disk has changed since a snapshot.
+//!
+//! A file's modification time tells. A block device has no time that lasts, and the kernel's write
+//! counters end with the boot and miss other machines' writes, so all of its contents are read.
 
+use std::hash::Hasher;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
+use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash64;
 
 use super::{Block, Disk, DiskOption};
 use crate::devices::virtio::Slot;
+use crate::snapshot::pages::{Progress, index};
 
 /// The start of a disk holds its partition table or its superblock, which mounting changes.
 const HEAD: u64 = 64 << 10;
+/// The largest block device that is read whole. That takes about half a minute at 500 MB/s.
+const MAX_CHECKSUMMED: u64 = 16 << 30;
+const CHUNK: u64 = 256 << 10;
 
 /// What a disk looked like. A copy that keeps the file's time has the same.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,19 +31,19 @@ pub struct Stamp {
     /// Seconds and nanoseconds. A block device has no time that lasts.
     modified: Option<(i64, i64)>,
     head_checksum: u64,
+    /// Over all of a block device, unless it is too large.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    checksum: Option<u64>,
 }
 
-impl Stamp {
-    /// Names a respect in which two differ.
-    pub fn difference(&self, other: &Self) -> Option<&'static str> {
-        let respects = [
-            (self.bytes != other.bytes, "its size"),
-            (self.head_checksum != other.head_checksum, "its contents"),
-            (self.modified != other.modified, "its modification time"),
-        ];
-        let mut respects = respects.into_iter();
-        respects.find_map(|(differs, name)| differs.then_some(name))
-    }
+/// What can be said of a disk, given an earlier [`Stamp`].
+pub enum Comparison {
+    /// It has not changed.
+    Same,
+    /// It differs in this respect.
+    Changed(&'static str),
+    /// Its size and its start are the same, and the stamp says no more.
+    Unknown,
 }
 
 /// A disk, as any thread may look at it.
@@ -70,15 +79,57 @@ impl DiskHandle {
         Ok(())
     }
 
-    pub fn stamp(&self) -> io::Result<Stamp> {
+    /// How many writes the guest has started, in all its boots. This never waits for the disk.
+    pub fn writes(&self) -> u64 {
+        self.device.with(|mmio| mmio.device.writes)
+    }
+
+    pub fn stamp(&self, progress: Progress) -> io::Result<Stamp> {
+        let (disk, mut stamp) = (self.disk(), self.quick_stamp()?);
+        if stamp.modified.is_none() && disk.len <= MAX_CHECKSUMMED {
+            stamp.checksum = Some(checksum(&disk, disk.len, progress)?);
+        }
+        Ok(stamp)
+    }
+
+    pub fn compare(&self, saved: &Stamp, progress: Progress) -> io::Result<Comparison> {
+        let (disk, now) = (self.disk(), self.quick_stamp()?);
+        Ok(match (saved.checksum, saved.modified) {
+            _ if saved.bytes != now.bytes => Comparison::Changed("its size"),
+            _ if saved.head_checksum != now.head_checksum => Comparison::Changed("its contents"),
+            (Some(sum), _) if sum == checksum(&disk, disk.len, progress)? => Comparison::Same,
+            (Some(_), _) => Comparison::Changed("its contents"),
+            (None, time) if time != now.modified => Comparison::Changed("its modification time"),
+            (None, Some(_)) => Comparison::Same,
+            (None, None) => Comparison::Unknown,
+        })
+    }
+
+    /// All but the checksum of the whole.
+    fn quick_stamp(&self) -> io::Result<Stamp> {
         let disk = self.disk();
-        let mut head = vec![0; disk.len.min(HEAD).try_into().unwrap_or_default()];
-        disk.read(0, &mut head)?;
         let file = disk.file.metadata()?;
+        if !file.is_file() {
+            // A write through one of its partitions, or from another machine, bypasses this cache.
+            fadvise(&disk.file, 0, None, Advice::DontNeed)?;
+        }
         Ok(Stamp {
             bytes: if file.is_file() { file.len() } else { disk.len },
             modified: file.is_file().then(|| (file.mtime(), file.mtime_nsec())),
-            head_checksum: XxHash64::oneshot(0, &head),
+            head_checksum: checksum(&disk, disk.len.min(HEAD), &mut |_, _| Ok(()))?,
+            checksum: None,
         })
     }
+}
+
+/// Of a disk's first so many bytes.
+fn checksum(disk: &Disk, bytes: u64, progress: Progress) -> io::Result<u64> {
+    let (mut hasher, mut buffer) = (XxHash64::default(), Vec::new());
+    for offset in (0..bytes).step_by(index(CHUNK)) {
+        buffer.resize(index(CHUNK.min(bytes - offset)), 0);
+        disk.read(offset, &mut buffer)?;
+        hasher.write(&buffer);
+        progress(offset, bytes)?;
+    }
+    Ok(hasher.finish())
 }

@@ -11,7 +11,6 @@ use crate::qmp::Error;
 use crate::qmp::schema::{EventName, Inject, InjectStatus, Injected, MERGED};
 use crate::vm::control::Control;
 use crate::vm::control::jobs::{self, Job};
-use crate::vm::control::lifecycle::RunState;
 use crate::vm::hart::Hart;
 use crate::vm::reports::Report;
 use crate::vm::shared::Watch;
@@ -162,14 +161,19 @@ impl Control<'_> {
 
     /// Why a pending event does not run now, if there is a reason: a fixed word, and a clause.
     pub fn explain(&self, obstacle: Option<Obstacle>) -> Option<(&'static str, String)> {
-        obstacle.map(describe).or_else(|| match self.state {
-            RunState::Running if self.machine.shared.output_is_full() => Some((
-                "output-blocked",
-                "the guest waits for its console or trace to be read".into(),
-            )),
-            RunState::Running => None,
-            _ => Some(("paused", "the VM is paused".into())),
-        })
+        if obstacle.is_some() {
+            obstacle.map(describe)
+        } else if self.is_paused() {
+            Some(("paused", "the VM is paused".into()))
+        } else if self.machine.shared.output_is_full() {
+            let why = "the guest waits for its console or trace to be read";
+            Some(("output-blocked", why.into()))
+        } else if self.machine.shared.devices.drain().is_pending() {
+            let why = "the guest waits for a write that a disk has yet to finish";
+            Some(("disk-blocked", why.into()))
+        } else {
+            None
+        }
     }
 }
 

@@ -27,7 +27,7 @@ pub fn save(control: &mut Control, caller: &Caller, arguments: SaveSnapshot) -> 
         let mut state = control.machine.save().map_err(Error::new)?;
         let ram = control.machine.pages();
         Ok(move |progress: Progress| {
-            state.shape.disks = snapshot::stamp_disks(&disks)?;
+            state.shape.disks = snapshot::stamp_disks(&disks, progress)?;
             snapshot::write(&file, state, &ram, progress)
         })
     })

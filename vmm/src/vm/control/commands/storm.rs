@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 use vsbi::abi::sse::EventId;
-use vsbi::sse::{Notice, Origin, Outcome, Ticket};
+use vsbi::sse::{Notice, Obstacle, Origin, Outcome, Progress, Ticket};
 
 use super::inject::parse_timeout;
 use super::{Answer, Result, value};
@@ -12,12 +12,15 @@ use crate::qmp::Error;
 use crate::qmp::tools::{self, Percentiles, StormReport};
 use crate::vm::control::Control;
 use crate::vm::control::jobs::{self, Job};
+use crate::vm::control::lifecycle::RunState;
 use crate::vm::control::meter::{self, Meter};
 use crate::vm::reports::Report;
 use crate::vm::shared::Watch;
 use crate::vm::stopwatch::Stopwatch;
 
 const MAX_RATE: f64 = 1_000_000.0;
+/// How soon a storm that waits out a pause or a sweep looks again.
+const RECHECK: Duration = Duration::from_millis(20);
 
 pub fn start(control: &mut Control, arguments: tools::Storm) -> Result {
     let tools::Storm {
@@ -65,7 +68,7 @@ struct Storm {
     timeout: Duration,
     began: Instant,
     next: Instant,
-    /// The last raise or completion, from which the timeout runs.
+    /// The last raise, completion or resumption of the VM, from which the timeout runs.
     last_step: Instant,
     /// The occurrences that have not ended: one running and one pending at most.
     open: Vec<Occurrence>,
@@ -161,13 +164,33 @@ impl Storm {
         Some(value(&self.report))
     }
 
+    /// Whether the guest could go on with an occurrence if it were not paused. A storm that has
+    /// yet to find a handler in a guest that has booted is not worth the wait.
+    fn waits_out_a_pause(&self, control: &Control) -> bool {
+        let is_in_vain = |ticket| {
+            let progress = control.machine.shared.sse.progress(ticket);
+            self.entry.is_empty()
+                && control.state == RunState::Paused
+                && matches!(progress, Progress::Pending(Some(Obstacle::Unregistered)))
+        };
+        control.is_paused()
+            && self
+                .open
+                .first()
+                .is_some_and(|open| !is_in_vain(open.ticket))
+    }
+
     fn step(&mut self, control: &mut Control) -> jobs::Outcome {
         self.account();
         if self.meter.cancelled || self.report.raised == self.count && self.open.is_empty() {
             return self.finish();
         }
         let now = Instant::now();
+        self.last_step = self.last_step.max(control.resumed_at);
         match (self.next_raise(), self.open.first()) {
+            _ if self.waits_out_a_pause(control) => {
+                (self.next, self.last_step) = (self.next.max(now + RECHECK), now + RECHECK);
+            }
             (Some(due), _) if due <= now => {
                 if let Err(error) = self.raise(control) {
                     return Some(Err(error));
@@ -175,14 +198,20 @@ impl Storm {
             }
             (None, Some(oldest)) if self.last_step + self.timeout <= now => {
                 let ticket = oldest.ticket;
-                self.report.stuck = control.why_unfinished(ticket);
-                if self.report.stuck.is_some() {
-                    return self.finish();
-                }
-                // It has ended just now, or else a roll-back has undone it without a notice.
-                self.account();
-                if self.open.first().is_some_and(|open| open.ticket == ticket) {
-                    self.close(0, now);
+                match control.why_unfinished(ticket) {
+                    // A sweep hangs the guest on purpose, and then rolls it back.
+                    Some(_) if control.a_job_survives_the_guest() => self.last_step = now + RECHECK,
+                    Some(why) => {
+                        self.report.stuck = Some(why);
+                        return self.finish();
+                    }
+                    // It has ended just now, or else a roll-back has undone it without a notice.
+                    None => {
+                        self.account();
+                        if self.open.first().is_some_and(|open| open.ticket == ticket) {
+                            self.close(0, now);
+                        }
+                    }
                 }
             }
             _ => {}

@@ -58,6 +58,12 @@ impl Control<'_> {
                 "a reset waits for a write that a disk has yet to finish; try again when it is done",
             ));
         }
+        // It writes its record to RAM.
+        if self.is_held && command == "inject-memory-error" {
+            return Err(qmp::Error::new(
+                "a sweep is moving the guest's memory; try again in a moment",
+            ));
+        }
         match (&mut self.writing, command) {
             (None, _) => {}
             (Some(writing), "stop") => writing.resume = false,

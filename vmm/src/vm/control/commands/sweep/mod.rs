@@ -3,16 +3,20 @@
 //! All instructions that are still waiting carry a breakpoint, so the guest chooses the order and
 //! those that never run share one wait. At a hit all are lifted, and the guest takes the event and
 //! goes on at full speed. [`trials`] decides what a failure means.
+//!
+//! However a sweep ends, it goes through [`Sweep::end`], and replies once its [`checkpoint`] is gone.
 
+mod checkpoint;
 mod trials;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use vsbi::sse::Obstacle;
+
 use super::exact::{Aim, WAS_RESET};
-use super::inject::parse_timeout;
+use super::inject::{describe, parse_timeout};
 use super::{Answer, Result, value};
-use crate::instruction;
 use crate::paging::Unmapped;
 use crate::qmp::Error;
 use crate::qmp::exact::{self, CodeRange, Finding, Swept, Verdict};
@@ -22,7 +26,8 @@ use crate::vm::control::lifecycle::RunState;
 use crate::vm::control::meter::Meter;
 use crate::vm::debug::{self, News, Session};
 use crate::vm::reports::Report;
-use crate::vm::state::Capture;
+use crate::{instruction, log};
+use checkpoint::Checkpoint;
 use trials::{End, Trials};
 
 /// The most code in one sweep. Linux's largest functions are a tenth of it.
@@ -39,36 +44,33 @@ pub fn start(control: &mut Control, arguments: exact::Sweep) -> Result {
     let aim = Aim::new(control, arguments.event.0, arguments.hart)?;
     let timeout = parse_timeout(arguments.timeout)?;
     let meter = Meter::new(control, arguments.job_id)?;
+    if control.state != RunState::Running {
+        // A hart may have halted as the pause came.
+        control.take_reports();
+    }
     let session = Session::open(&control.machine, "a sweep")?;
     let mut sites = Vec::from_iter(list(&session, aim, &arguments.ranges)?);
     sites.sort_by_key(|(_, finding)| finding.address);
     let (physical, findings): (Vec<_>, _) = sites.into_iter().unzip();
 
-    let capture = while_paused(control, |control| {
-        let refused = |error| Error::new(format!("a sweep needs a snapshot: {error}"));
-        let capture = control.machine.capture().map_err(refused)?;
-        session.arm(physical.iter().copied());
-        Ok(capture)
-    })?;
-    let was_paused = control.state != RunState::Running;
-    if was_paused {
-        // Not otherwise: it takes the waiting reports, and hits would be lost with no job to hear them.
-        control.cont()?;
-    }
+    let checkpoint = Checkpoint::begin(control)?;
     let now = Instant::now();
     Ok(Answer::Later(Box::new(Sweep {
         session,
         aim,
         timeout,
-        capture,
-        was_paused,
+        checkpoint,
         indices: physical.iter().copied().zip(0..).collect(),
         physical,
         trials: Trials::new(findings, timeout),
-        stage: Stage::Hunting { alive: false },
+        stage: Stage::Capturing,
         since: now,
-        tick: now + TICK,
+        tick: now,
         meter,
+        reply: Ok(Swept::default()),
+        last_miss: None,
+        halt: None,
+        has_client: true,
     })))
 }
 
@@ -107,26 +109,11 @@ fn list(session: &Session, aim: Aim, ranges: &[CodeRange]) -> Result<BTreeMap<u6
     Ok(sites)
 }
 
-/// As for a reset, the run state does not change, and so no client is told of this pause.
-fn while_paused<T>(
-    control: &mut Control,
-    work: impl FnOnce(&mut Control) -> Result<T>,
-) -> Result<T> {
-    control.machine.pause().map_err(Error::new)?;
-    let result = work(control);
-    if control.state == RunState::Running {
-        control.machine.resume().map_err(Error::new)?;
-    }
-    result
-}
-
 struct Sweep {
     session: Session,
     aim: Aim,
     timeout: Duration,
-    capture: Capture,
-    /// Then it is left just as it was found.
-    was_paused: bool,
+    checkpoint: Checkpoint,
     /// Each finding's physical address, and the way back.
     physical: Vec<u64>,
     indices: BTreeMap<u64, usize>,
@@ -136,10 +123,18 @@ struct Sweep {
     since: Instant,
     tick: Instant,
     meter: Meter,
+    /// What is known of the reply so far.
+    reply: Result<Swept>,
+    /// Why a hart last ran an instruction and could not take the event.
+    last_miss: Option<String>,
+    /// An end of the guest that no roll-back has undone. The loop hears of it after the reply.
+    halt: Option<Report>,
+    has_client: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
+    Capturing,
     Settling,
     /// `alive` says that a hart ran any of the swept code in the second half of the stage.
     Hunting {
@@ -148,16 +143,17 @@ enum Stage {
     Handling {
         hart: usize,
     },
+    Releasing,
 }
 
 impl Sweep {
     fn enter(&mut self, stage: Stage) {
         (self.stage, self.since) = (stage, Instant::now());
         self.tick = self.since
-            + if stage == Stage::Settling {
-                SETTLE
-            } else {
-                TICK
+            + match stage {
+                Stage::Capturing | Stage::Releasing => Duration::ZERO,
+                Stage::Settling => SETTLE,
+                _ => TICK,
             };
     }
 
@@ -190,7 +186,10 @@ impl Sweep {
             Some(index) if trial.is_control => self.reach(index, Stage::Settling),
             Some(index) => match self.aim.fire(&self.session, hart)? {
                 None => self.reach(index, Stage::Handling { hart }),
-                Some(why) => self.trials.miss(index, why),
+                Some(why) => {
+                    self.last_miss = Some(why.clone());
+                    self.trials.miss(index, why);
+                }
             },
             None => {}
         }
@@ -228,7 +227,7 @@ impl Sweep {
                 let desc = format!("the handler on hart {hart} did not complete in {timeout:?}");
                 return Some(End::Handler((Verdict::Hung, desc)));
             }
-            Stage::Handling { .. } => {}
+            Stage::Handling { .. } | Stage::Capturing | Stage::Releasing => {}
         }
         None
     }
@@ -247,7 +246,6 @@ impl Sweep {
                 Verdict::ChangedRegisters,
                 changes.join(", "),
             ))),
-            (_, Report::Reset) => return Err(Error::new(WAS_RESET)),
             (_, Report::PowerOff { failure: false }) => Some(End::Finished),
             (_, Report::PowerOff { .. }) => {
                 Some(End::Crashed("the guest reported a failure".into()))
@@ -258,68 +256,154 @@ impl Sweep {
         })
     }
 
-    /// Goes on from a trial, and replies after the last. `report` is what ended it, if anything did.
-    fn advance(&mut self, control: &mut Control, end: End, report: Option<&Report>) -> Outcome {
+    /// Goes on from a trial that has ended, to the next or to the sweep's end.
+    fn advance(&mut self, control: &mut Control, end: End) -> Result<()> {
         let harmed = self.trials.current.has_injected();
         let (more, spoilt) = match end {
             End::Crashed(how) if !harmed => {
-                let why = format!("the guest crashes with no event injected ({how})");
-                return self.reply(control, true, Some(why), report);
+                self.cut_short(format!("the guest crashes with no event injected ({how})"));
+                (false, true)
             }
             End::Alive => (self.trials.end(end), false),
             End::Silent => (self.trials.end(end), harmed),
             _ => (self.trials.end(end), true),
         };
         if !more {
-            return self.reply(control, spoilt, None, report);
+            self.end(control, spoilt);
+            return Ok(());
         }
-        let error = self.roll_back(control, usize::MAX).err()?;
-        self.reply(control, true, Some(error.desc), report)
+        self.roll_back(control)?;
+        self.begin_trial(control)
     }
 
-    /// Ends the sweep. A guest that is `spoilt` goes back to the snapshot.
-    fn reply(
-        &mut self,
-        control: &mut Control,
-        spoilt: bool,
-        mut cut_short: Option<String>,
-        report: Option<&Report>,
-    ) -> Outcome {
-        if self.was_paused
-            && let Err(error) = control.stop()
-        {
-            return Some(Err(error));
+    /// Lets a VM that is held at the snapshot run into the waiting instructions.
+    fn begin_trial(&mut self, control: &mut Control) -> Result<()> {
+        self.session.engage()?;
+        self.arm(usize::MAX);
+        self.enter(Stage::Hunting { alive: false });
+        control.release_hold()
+    }
+
+    /// Leaves the VM held.
+    fn roll_back(&mut self, control: &mut Control) -> Result<()> {
+        control.hold()?;
+        self.session.arm([]);
+        // A guest that has not run yet has nothing to undo.
+        if self.stage != Stage::Capturing {
+            self.checkpoint.roll_back(control)?;
+            self.halt = None;
         }
-        if (spoilt || self.was_paused)
-            && let Err(error) = self.roll_back(control, 0)
-        {
-            cut_short.get_or_insert(error.desc);
-            // With no way back, the guest ends as it would have without us.
-            report
-                .into_iter()
-                .for_each(|report| control.heed(report.clone()));
+        Ok(())
+    }
+
+    fn cut_short(&mut self, why: String) {
+        if let Ok(reply) = &mut self.reply {
+            match &mut reply.cut_short {
+                None => reply.cut_short = Some(why),
+                Some(earlier) if earlier.ends_with(&why) => {}
+                Some(earlier) => *earlier += &format!("; {why}"),
+            }
+        }
+    }
+
+    /// Ends the sweep before its time. A guest that has taken an event may have come to harm.
+    fn abort(&mut self, control: &mut Control, why: String) {
+        self.cut_short(why);
+        let spoilt = self.trials.current.has_injected() || self.halt.is_some();
+        self.end(control, spoilt);
+    }
+
+    /// Ends the trials, and holds the VM for the checkpoint's release. A guest that is `spoilt` or
+    /// was paused goes back to the snapshot, unless it has been reset.
+    fn end(&mut self, control: &mut Control, spoilt: bool) {
+        let obstacle = self.obstacle(control).or(self.last_miss.take());
+        if let Ok(reply) = &mut self.reply {
+            reply.obstacle = obstacle;
+        }
+        let was_paused = self.checkpoint.was_paused;
+        let mut leave = || {
+            control.hold()?;
+            self.session.arm([]);
+            was_paused.then(|| control.stop()).transpose()?;
+            match (spoilt || was_paused) && self.reply.is_ok() && control.ending.is_none() {
+                true => self.roll_back(control),
+                false => Ok(()),
+            }
+        };
+        if let Err(error) = leave() {
+            self.cut_short(error.desc);
         }
         self.trials.abandon();
-        let instructions = std::mem::take(&mut self.trials.findings);
-        Some(value(Swept {
-            instructions,
-            cut_short,
-        }))
+        self.enter(Stage::Releasing);
     }
 
-    /// Returns to the snapshot, with breakpoints on so many of the waiting instructions.
-    fn roll_back(&mut self, control: &mut Control, armed: usize) -> Result<()> {
-        while_paused(control, |control| {
-            self.session.arm([]);
-            let refused = |error| Error::new(format!("cannot return to the snapshot: {error}"));
-            control.machine.roll_back(&self.capture).map_err(refused)?;
-            control.machine.shared.reports().discard_halts();
-            self.session.engage()?;
-            self.arm(armed);
-            Ok(())
-        })?;
-        self.enter(Stage::Hunting { alive: false });
-        Ok(())
+    /// What keeps every hart in question from taking the event, wherever it is in its code.
+    fn obstacle(&self, control: &Control) -> Option<String> {
+        let harts = (0..control.machine.hart_count()).filter(|&hart| self.aim.allows(hart));
+        let obstacle = |hart| (self.session.shared.sse.obstacle(self.aim.event, hart)).ok()?;
+        let obstacles: Vec<_> = harts.map(obstacle).collect::<Option<_>>()?;
+        let telling = (obstacles.into_iter()).min_by_key(|&each| each == Obstacle::HartStopped);
+        telling.map(|obstacle| describe(obstacle).1)
+    }
+
+    /// What is due at a tick, until the sweep ends.
+    fn step(&mut self, control: &mut Control) -> Result<()> {
+        if self.meter.cancelled {
+            return Err(Error::new("it was cancelled"));
+        }
+        if self.stage == Stage::Capturing {
+            let is_complete = self.checkpoint.advance(control)?;
+            return is_complete
+                .then(|| self.begin_trial(control))
+                .unwrap_or(Ok(()));
+        }
+        self.checkpoint.check_memory()?;
+        self.on_tick(control)
+            .map_or(Ok(()), |end| self.advance(control, end))
+    }
+
+    /// Takes the checkpoint's release further, and replies when that is done or the VM is ending.
+    fn release(&mut self, control: &mut Control) -> Outcome {
+        if control.ending.is_none() {
+            let released = match self.checkpoint.release(control) {
+                Ok(false) => return None,
+                released => released.and_then(|_| control.release_hold()),
+            };
+            if let Err(error) = released {
+                self.cut_short(error.desc);
+            }
+        }
+        if let Some(report) = self.halt.take() {
+            self.session.shared.reports().send(report);
+        }
+        let swept = std::mem::replace(&mut self.reply, Ok(Swept::default())).map(|reply| Swept {
+            instructions: std::mem::take(&mut self.trials.findings),
+            rollbacks: self.checkpoint.rollbacks,
+            ..reply
+        });
+        if let (false, Ok(swept)) = (self.has_client, &swept) {
+            let facts = Vec::from_iter(
+                swept
+                    .cut_short
+                    .clone()
+                    .into_iter()
+                    .chain(swept.rollback_note()),
+            );
+            log::warn(format_args!(
+                "a sweep's client has left: {}",
+                facts.join("; ")
+            ));
+        }
+        Some(swept.and_then(value))
+    }
+
+    /// A step that fails ends the sweep. One that has ended the VM replies while it still can.
+    fn after(&mut self, control: &mut Control, step: Result<()>) -> Outcome {
+        if let Err(error) = step {
+            self.abort(control, error.desc);
+        }
+        let is_last_chance = self.stage == Stage::Releasing && control.ending.is_some();
+        is_last_chance.then(|| self.release(control))?
     }
 }
 
@@ -329,25 +413,37 @@ impl Job for Sweep {
     }
 
     fn on_deadline(&mut self, control: &mut Control) -> Outcome {
-        if self.meter.cancelled {
-            let spoilt = self.trials.current.has_injected();
-            return self.reply(control, spoilt, Some("it was cancelled".into()), None);
-        }
         let findings = &self.trials.findings;
         let done = findings
             .iter()
             .filter(|found| found.result != Verdict::NotReached);
         self.meter
             .show(done.count() as u64, findings.len() as u64, || None);
-        let end = self.on_tick(control)?;
-        self.advance(control, end, None)
+        if self.stage == Stage::Releasing {
+            return self.release(control);
+        }
+        let step = self.step(control);
+        self.after(control, step)
     }
 
     fn on_report(&mut self, control: &mut Control, report: &Report) -> Outcome {
-        match self.hear(report).transpose()? {
-            Ok(end) => self.advance(control, end, Some(report)),
-            Err(error) => Some(Err(error)),
+        if report.halts() {
+            self.halt.get_or_insert_with(|| report.clone());
+        } else if let Report::Reset = report {
+            self.halt = None;
         }
+        let step = match (self.stage, report) {
+            (Stage::Releasing, _) => Ok(()),
+            (_, Report::Reset) => {
+                self.reply = Err(Error::new(WAS_RESET));
+                Err(Error::new(WAS_RESET))
+            }
+            (Stage::Capturing, _) if report.halts() => Err(Error::new("the guest has ended")),
+            (Stage::Capturing, _) => Ok(()),
+            _ => (self.hear(report))
+                .and_then(|end| end.map_or(Ok(()), |end| self.advance(control, end))),
+        };
+        self.after(control, step)
     }
 
     fn meter(&mut self) -> Option<&mut Meter> {
@@ -355,6 +451,11 @@ impl Job for Sweep {
     }
 
     fn survives_the_guest(&self) -> bool {
+        true
+    }
+
+    fn outlives_its_client(&mut self) -> bool {
+        (self.meter.cancelled, self.has_client) = (true, false);
         true
     }
 }
