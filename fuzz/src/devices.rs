@@ -2,13 +2,13 @@
 //! resets and snapshots in between.
 
 use vm_memory::{Bytes, GuestAddress};
-use vmm::layout::{PLIC_BASE, RAM_BASE, RTC_BASE, UART_BASE, virtio_base};
+use vmm::layout::{PLIC_BASE, RAM_BASE, RTC_BASE, UART_BASE, VMGENID_BASE, virtio_base};
 
 use crate::board::Board;
 use crate::{Input, words};
 
 /// An access names one of these, and an offset in it. The virtio slots come first.
-const WINDOWS: [u64; 10] = [
+const WINDOWS: [u64; 11] = [
     virtio_base(0),
     virtio_base(1),
     virtio_base(2),
@@ -19,6 +19,7 @@ const WINDOWS: [u64; 10] = [
     PLIC_BASE,
     PLIC_BASE + 0x2000,
     PLIC_BASE + 0x20_0000,
+    VMGENID_BASE,
 ];
 const WIDTHS: [usize; 4] = [4, 1, 2, 8];
 

@@ -5,17 +5,19 @@ use std::ops::Range;
 use vm_fdt::{Error, FdtWriter};
 
 use super::Platform;
-use crate::devices::fill_random;
+use crate::devices::{fill_random, finisher};
 use crate::layout::{
-    APLIC_BASE, APLIC_SIZE, IMSIC_BASE, IRQ_SOURCES, PAGE_SIZE, PLIC_BASE, PLIC_SIZE, RAM_BASE,
-    RTC_BASE, RTC_IRQ, UART_BASE, UART_IRQ, virtio_base, virtio_irq,
+    APLIC_BASE, APLIC_SIZE, FINISHER_BASE, IMSIC_BASE, IRQ_SOURCES, PAGE_SIZE, PLIC_BASE,
+    PLIC_SIZE, RAM_BASE, RTC_BASE, RTC_IRQ, UART_BASE, UART_IRQ, VMGENID_BASE, VMGENID_IRQ,
+    VMGENID_SIZE, virtio_base, virtio_irq,
 };
 
 /// The phandle of the APLIC or the PLIC.
 const WIRED: u32 = 1;
 const IMSIC: u32 = 2;
+const FINISHER: u32 = 3;
 /// The phandle of hart 0's own interrupt controller. The other harts' follow.
-const FIRST_HART: u32 = 3;
+const FIRST_HART: u32 = 4;
 const SUPERVISOR_EXTERNAL: u32 = 9;
 const EDGE_RISING: u32 = 1;
 const LEVEL_HIGH: u32 = 4;
@@ -58,6 +60,14 @@ pub fn build(platform: &Platform, ram: u64, chosen: &Chosen, virtio_slots: u32) 
             })
         })?;
         node(fdt, "cpus", |fdt| cpus(fdt, platform))?;
+        for (name, command) in [("poweroff", finisher::PASS), ("reboot", finisher::RESET)] {
+            node(fdt, name, |fdt| {
+                fdt.property_string("compatible", &format!("syscon-{name}"))?;
+                fdt.property_u32("regmap", FINISHER)?;
+                fdt.property_u32("offset", 0)?;
+                fdt.property_u32("value", command.into())
+            })?;
+        }
         node(fdt, "soc", |fdt| soc(fdt, platform, virtio_slots))
     })?;
     fdt.finish().and_then(pad)
@@ -150,6 +160,14 @@ fn soc(fdt: &mut FdtWriter, platform: &Platform, virtio_slots: u32) -> Result {
         [RTC_BASE, PAGE_SIZE],
         |fdt| interrupt(fdt, RTC_IRQ, LEVEL_HIGH),
     )?;
+    let compatible = "sifive,test1\0sifive,test0\0syscon";
+    device(fdt, "test", compatible, [FINISHER_BASE, PAGE_SIZE], |fdt| {
+        fdt.property_phandle(FINISHER)
+    })?;
+    let id = [VMGENID_BASE, VMGENID_SIZE];
+    device(fdt, "rng", "microsoft,vmgenid", id, |fdt| {
+        interrupt(fdt, VMGENID_IRQ, EDGE_RISING)
+    })?;
     (0..virtio_slots).try_for_each(|slot| {
         device(
             fdt,

@@ -6,8 +6,11 @@
 //! | `e` | echoes what follows, up to a `.` |
 //! | `f` | prints 20,000 numbered lines |
 //! | `w` | starts to write a sector of `w` from the last page of RAM, and prints `submitted` |
+//! | `W` | the same with 64 KiB from elsewhere |
+//! | `x` | prints `resetting`, resets the disk, fills both buffers with `x`, and prints `reused` |
 //! | `d` | waits for that request, and prints `status N` |
 //! | `b` | submits a descriptor chain that loops, and prints the device's status |
+//! | `s` | stores the number `finisher=` to the test finisher, and then `!` to the 16550 |
 //! | `r`, `q` | reboots; powers off |
 //!
 //! Unless `sse=no`, the `local-software` event prints `event`.
@@ -17,12 +20,14 @@
 #![no_main]
 
 use core::arch::asm;
+use core::ops::Range;
 
 use test_guests::sse::{self, EventId};
 use test_guests::{boot, println, sbi};
 
 test_guests::main!(main);
 
+const FINISHER: u64 = 0x10_0000;
 const UART: u64 = 0x1000_0000;
 const DISK: u64 = 0x1000_1000;
 /// RAM that nothing else uses: the descriptors, and then the rest a page apart.
@@ -31,6 +36,7 @@ const AVAIL: u32 = TABLE + 0x1000;
 const USED: u32 = TABLE + 0x2000;
 const HEADER: u32 = TABLE + 0x3000;
 const STATUS: u32 = TABLE + 0x4000;
+const LARGE: Range<u64> = 0x8101_0000..0x8102_0000;
 
 fn load<T>(address: impl Into<u64>) -> T {
     // SAFETY: callers pass device registers, or RAM that holds no Rust object.
@@ -73,6 +79,28 @@ fn submit(chain: &[(u64, u64, u64, u64)]) {
     store(DISK + 0x50, 0u32);
 }
 
+fn small() -> Range<u64> {
+    let start = boot::ram().end - 0x1000;
+    start..start + 512
+}
+
+fn fill(buffer: Range<u64>, byte: u8) {
+    buffer
+        .step_by(8)
+        .for_each(|at| store(at, u64::from_ne_bytes([byte; 8])));
+}
+
+fn write(buffer: Range<u64>) {
+    fill(buffer.clone(), b'w');
+    store(HEADER, [1u64, 0]);
+    submit(&[
+        (HEADER.into(), 16, 1, 1),
+        (buffer.start, buffer.end - buffer.start, 1, 2),
+        (STATUS.into(), 1, 2, 0),
+    ]);
+    println!("submitted");
+}
+
 fn main() {
     if boot::option("sse") != Some("no") {
         sse::listen(EventId::LOCAL_SOFTWARE, |_| println!("event"));
@@ -85,16 +113,19 @@ fn main() {
                 .take_while(|&key| key != b'.')
                 .for_each(|key| store(UART, key)),
             b'f' => (0..20_000).for_each(|line| println!("{line:050}")),
-            b'w' => {
-                let data = boot::ram().end - 0x1000;
-                store(data, [b'w'; 512]);
-                store(HEADER, [1u64, 0]);
-                submit(&[
-                    (HEADER.into(), 16, 1, 1),
-                    (data, 512, 1, 2),
-                    (STATUS.into(), 1, 2, 0),
-                ]);
-                println!("submitted");
+            b'w' => write(small()),
+            b'W' => write(LARGE),
+            b'x' => {
+                println!("resetting");
+                store(DISK + 0x70, 0u32);
+                fill(small(), b'x');
+                fill(LARGE, b'x');
+                println!("reused");
+            }
+            b's' => {
+                let value = u32::try_from(boot::number("finisher", 0)).unwrap();
+                store(FINISHER, value);
+                store(UART, b'!');
             }
             b'd' => {
                 while load::<u16>(USED + 2) == 0 {}
