@@ -5,7 +5,8 @@ use std::time::Instant;
 use serde_json::json;
 
 use super::Control;
-use super::commands::Result;
+use super::commands::{Answer, Result, now, value};
+use super::jobs::{Job, Outcome};
 use crate::options::{Ending, OnReset};
 use crate::qmp::{self, schema};
 use crate::vm::hart::Link;
@@ -27,6 +28,23 @@ pub enum RunState {
     Shutdown,
     /// The same, after a crash or a reported failure.
     Panicked,
+}
+
+/// A `system_reset` that waits for a disk. The reset goes on if its client leaves.
+struct AwaitReset;
+
+impl Job for AwaitReset {
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    fn on_deadline(&mut self, _: &mut Control) -> Outcome {
+        None
+    }
+
+    fn on_report(&mut self, _: &mut Control, report: &Report) -> Outcome {
+        matches!(report, Report::Reset).then(|| value(json!({})))
+    }
 }
 
 impl Control<'_> {
@@ -133,11 +151,15 @@ impl Control<'_> {
         self.change_to(RunState::Running)
     }
 
-    pub(super) fn system_reset(&mut self) -> Result<()> {
+    pub(super) fn system_reset(&mut self) -> Result {
         if self.machine.options.kernel_unknown {
             return Err(qmp::Error::new(NO_KERNEL));
         }
-        self.reset(false, "host-qmp-system-reset")
+        self.reset(false, "host-qmp-system-reset")?;
+        match self.pending_reset {
+            Some(_) => Ok(Answer::Later(Box::new(AwaitReset))),
+            None => now(json!({})),
+        }
     }
 
     /// A VM that was running runs on; any other waits for `cont`. Loading a kernel reuses memory, so

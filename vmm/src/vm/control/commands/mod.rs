@@ -63,7 +63,7 @@ const COMMANDS: &[(&str, Handler)] = &[
     ("cont", Handler::Action(|control| control.cont())),
     (
         "system_reset",
-        Handler::Action(|control| control.system_reset()),
+        Handler::Query(|control| control.system_reset()),
     ),
     ("quit", Handler::Action(quit)),
     (
