@@ -2,10 +2,13 @@
 
 mod on_server {
     use std::fs::{self, File};
+    use std::io::{Read, Write};
     use std::os::unix::fs::FileExt;
+    use std::os::unix::net::UnixStream;
     use std::process::Command;
 
-    use integration::{Outcome, Process, Qmp, Vm, eventually, files, json, temp_dir};
+    use integration::linux::on_host;
+    use integration::{Outcome, Process, Qmp, Vm, eventually, files, json, patience, temp_dir};
 
     use crate::{cap, unruly};
 
@@ -62,6 +65,72 @@ mod on_server {
         eventually("the place is free", || {
             Qmp::greeted(vm.connect()).greeting["QMP"].is_object()
         });
+    }
+
+    /// A paused VM with both sockets, and a client that has been served.
+    fn listening() -> (Vm, Qmp) {
+        let tiny = files::guest("tiny");
+        let mut vm = Vm::start(&["--kernel", &tiny, "--paused", "--gdb", "gdb"]);
+        let qmp = vm.qmp();
+        (vm, qmp)
+    }
+
+    fn limit_descriptors(vm: &Vm, limit: usize) {
+        on_host(&format!("prlimit --pid={} --nofile={limit}:", vm.id()));
+    }
+
+    fn connect_gdb(vm: &Vm) -> UnixStream {
+        let gdb = UnixStream::connect(vm.path("gdb")).unwrap();
+        gdb.set_read_timeout(Some(patience())).unwrap();
+        gdb
+    }
+
+    #[test]
+    fn a_client_is_told_when_the_descriptors_have_run_out() {
+        let (mut vm, mut first) = listening();
+        let is_free = |fd: &usize| fs::read_link(format!("/proc/{}/fd/{fd}", vm.id())).is_err();
+        limit_descriptors(&vm, (0..1024).find(is_free).unwrap());
+        vm.signal(libc::SIGSTOP);
+        let (waiting, mut gdb) = ([vm.connect(), vm.connect()], connect_gdb(&vm));
+        vm.signal(libc::SIGCONT);
+        for client in waiting {
+            let refusal = Qmp::greeted(client).greeting["error"]["desc"].to_string();
+            assert!(refusal.contains("Too many open files"), "{refusal}");
+        }
+        assert_eq!(gdb.read(&mut [0]).unwrap(), 0);
+        vm.wait_for_stderr("turned gdb away: Too many open files");
+        vm.cli(&["status"]).failure(&["ulimit -n"]);
+        first.call("query-status", json!({}));
+        limit_descriptors(&vm, 1024);
+        vm.cli(&["status"]).success();
+    }
+
+    #[test]
+    fn a_client_that_cannot_even_be_told_costs_nothing_and_is_served_later() {
+        let (mut vm, _first) = listening();
+        // A loop that spins never sleeps, and one that has forgotten the client never wakes.
+        let sleeps = |vm: &Vm| {
+            let status = fs::read_to_string(format!("/proc/{}/status", vm.id())).unwrap();
+            let count = |line: &str| {
+                line.strip_prefix("voluntary_ctxt_switches:\t")?
+                    .parse()
+                    .ok()
+            };
+            status.lines().find_map(count).unwrap_or(0_u64)
+        };
+        let while_exhausted = |vm: &mut Vm, connect: fn(&mut Vm) -> UnixStream| {
+            limit_descriptors(vm, 3);
+            let (client, before) = (connect(vm), sleeps(vm));
+            eventually("the loop sleeps", || sleeps(vm) > before + 4);
+            limit_descriptors(vm, 1024);
+            client
+        };
+        let _qmp = Qmp::greeted(while_exhausted(&mut vm, Vm::connect)).negotiated();
+        let mut gdb = while_exhausted(&mut vm, |vm| connect_gdb(vm));
+        let mut acknowledgement = [0];
+        gdb.write_all(b"$?#3f").unwrap();
+        gdb.read_exact(&mut acknowledgement).unwrap();
+        assert_eq!(&acknowledgement, b"+");
     }
 
     #[test]

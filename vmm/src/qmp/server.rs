@@ -156,19 +156,17 @@ impl Server {
     }
 
     fn accept(&mut self) {
-        let accepted = self.socket.listener.accept();
-        let Ok(stream) =
-            accepted.and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream))
-        else {
+        let refuse = |stream, reason: String| {
+            Connection::new(stream).send(&message::reply::<()>(None, Err(Error::new(reason))));
+        };
+        let Some(stream) = self.socket.accept(refuse) else {
             return;
         };
-        let mut connection = Connection::new(stream);
         if self.clients.len() >= MAX_CLIENTS {
-            let error = Error::new(format!(
-                "{MAX_CLIENTS} clients are connected already; close one"
-            ));
-            return connection.send(&message::reply::<()>(None, Err(error)));
+            let reason = format!("{MAX_CLIENTS} clients are connected already; close one");
+            return refuse(stream, reason);
         }
+        let mut connection = Connection::new(stream);
         connection.send(&message::greeting());
         self.accepted += 1;
         self.clients.insert(self.accepted, connection);
@@ -210,10 +208,13 @@ fn answer_or_pass_on(
 
 impl MutEventSubscriber for Server {
     fn init(&mut self, ops: &mut EventOps) {
-        if let Err(error) = ops.add(Events::new(&self.socket.listener, EventSet::IN)) {
-            crate::log::warn(format_args!(
-                "the control socket cannot be watched: {error}"
-            ));
+        for fd in self.socket.descriptors() {
+            let edges = Events::new_raw(fd, EventSet::IN | EventSet::EDGE_TRIGGERED);
+            if let Err(error) = ops.add(edges) {
+                crate::log::warn(format_args!(
+                    "the control socket cannot be watched: {error}"
+                ));
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -9,8 +10,14 @@ use std::time::Duration;
 
 use rustix::fs::Mode;
 use rustix::process::umask;
+use vmm_sys_util::eventfd::EventFd;
+use vmm_sys_util::timerfd::TimerFd;
 
 use super::janitor::Janitor;
+use crate::sync::poll;
+
+/// How long a client waits for the next try after `accept` has failed.
+const RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {
@@ -29,7 +36,11 @@ pub enum BindError {
 pub struct Socket {
     /// First, so that the file goes while it is still ours.
     _janitor: Janitor,
-    pub listener: UnixListener,
+    listener: UnixListener,
+    /// Given up for a moment, to tell a client that no descriptor is left.
+    spare: Option<EventFd>,
+    /// Expires when a client that is still waiting should be tried again.
+    retry: TimerFd,
 }
 
 impl Socket {
@@ -59,7 +70,48 @@ impl Socket {
         let listener = listener.map_err(failed)?;
         listener.set_nonblocking(true).map_err(failed)?;
         let _janitor = Janitor::new(path).map_err(failed)?;
-        Ok(Self { _janitor, listener })
+        Ok(Self {
+            _janitor,
+            listener,
+            spare: Some(EventFd::new(libc::EFD_CLOEXEC).map_err(failed)?),
+            retry: TimerFd::new().map_err(|error| failed(error.into()))?,
+        })
+    }
+
+    /// Watch both for edges, and call [`Socket::accept`] at each. A listener stays readable while
+    /// `accept` fails, so watching its level would spin.
+    pub fn descriptors(&self) -> [RawFd; 2] {
+        [self.listener.as_raw_fd(), self.retry.as_raw_fd()]
+    }
+
+    /// The next client's nonblocking stream. A client for which there is no descriptor is lent to
+    /// `refuse` with the reason; if even that fails, it waits and is tried again.
+    pub fn accept(&mut self, refuse: impl FnOnce(UnixStream, String)) -> Option<UnixStream> {
+        let is_waiting = |listener: &UnixListener| poll(listener.as_fd(), libc::POLLIN, 0);
+        let accept = |listener: &UnixListener| {
+            let (stream, _) = listener.accept()?;
+            stream.set_nonblocking(true).map(|()| stream)
+        };
+        if !is_waiting(&self.listener) {
+            return None;
+        }
+        let (accepted, mut delay) = (accept(&self.listener), Duration::from_nanos(1));
+        if let Err(error) = &accepted {
+            self.spare = None;
+            match accept(&self.listener) {
+                Ok(stream) => refuse(
+                    stream,
+                    format!("{error} in the VM; close a client, or raise its `ulimit -n`"),
+                ),
+                Err(_) => delay = RETRY,
+            }
+        }
+        self.spare = (self.spare.take()).or_else(|| EventFd::new(libc::EFD_CLOEXEC).ok());
+        if is_waiting(&self.listener) {
+            // It fails only for a time that is out of range.
+            let _ = self.retry.reset(delay, None);
+        }
+        accepted.ok()
     }
 }
 

@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
+use crate::log;
 use crate::qmp::Socket;
 
 /// The most input served in one turn of the loop.
@@ -25,7 +26,9 @@ impl Listener {
     pub fn new(socket: Socket) -> io::Result<Self> {
         let epoll = Epoll::new()?;
         let listener = Self { socket, epoll };
-        listener.watch(listener.socket.listener.as_raw_fd())?;
+        for fd in listener.socket.descriptors() {
+            listener.watch(fd)?;
+        }
         Ok(listener)
     }
 
@@ -34,12 +37,14 @@ impl Listener {
         self.epoll.ctl(ControlOperation::Add, fd, event)
     }
 
-    pub fn accept(&self) -> Option<Wire> {
+    pub fn accept(&mut self) -> Option<Wire> {
         // Everything is tried anyway; this only makes room for the next edge.
-        let _ = self.epoll.wait(0, &mut [EpollEvent::default(); 2]);
-        let (stream, _) = self.socket.listener.accept().ok()?;
-        stream.set_nonblocking(true).ok()?;
-        self.watch(stream.as_raw_fd()).ok()?;
+        let _ = self.epoll.wait(0, &mut [EpollEvent::default(); 3]);
+        // The protocol has no way to tell gdb why.
+        let refuse = |reason: String| log::warn(format_args!("turned gdb away: {reason}"));
+        let stream = self.socket.accept(|_, reason| refuse(reason))?;
+        let watched = self.watch(stream.as_raw_fd());
+        watched.map_err(|error| refuse(error.to_string())).ok()?;
         let outbox = Outbox::default();
         Some(Wire { stream, outbox })
     }
