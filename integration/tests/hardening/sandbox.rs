@@ -31,7 +31,10 @@ fn hijack(vm: &mut Vm, call: libc::c_long, arguments: [u64; 3]) {
     let tid = vm.qmp().call("query-cpus-fast", json!({}))[0]["thread-id"]
         .as_i64()
         .unwrap();
-    let tid = libc::pid_t::try_from(tid).unwrap();
+    hijack_thread(tid.try_into().unwrap(), call, arguments);
+}
+
+fn hijack_thread(tid: libc::pid_t, call: libc::c_long, arguments: [u64; 3]) {
     let mut registers = [0_u64; 32];
     let mut set = libc::iovec {
         iov_base: registers.as_mut_ptr().cast(),
@@ -47,7 +50,7 @@ fn hijack(vm: &mut Vm, call: libc::c_long, arguments: [u64; 3]) {
             assert_eq!(libc::waitpid(tid, null_mut(), libc::__WALL), tid);
         };
         trace(libc::PTRACE_SEIZE, 0, null_mut());
-        // The hart sleeps in KVM_RUN. Stopping it ends that call, and it makes another.
+        // The thread sleeps in a call. Stopping it ends that call, and it makes another.
         step(libc::PTRACE_INTERRUPT);
         step(libc::PTRACE_SYSCALL);
         trace(libc::PTRACE_GETREGSET, 1, &raw mut set);
@@ -115,6 +118,50 @@ mod on_server {
                 .wait()
                 .failure(&[&format!("forbidden system call {call};")]);
             assert_eq!(outcome.status.code(), Some(128 + libc::SIGSYS));
+        }
+    }
+
+    mod as_root {
+        use integration::linux::{Network, Scratch, TAP, on_host};
+        use integration::{Process, files};
+
+        use super::*;
+
+        /// Starts a VM with every lasting kind of thread, and has each make a forbidden call.
+        fn assert_named_on(threads: &[&str], launcher: &str) {
+            let (_network, scratch) = (Network::enter(), Scratch::new(8));
+            let (disk, kernel) = (scratch.path("disk"), files::guest("devices"));
+            on_host(&format!("truncate -s 1M {disk}"));
+            for thread in threads {
+                let mut command = std::process::Command::new("env");
+                command.args([launcher, "hartbreak", "run", "--kernel", &kernel]);
+                command.args(["--disk", &disk, "--net", &format!("tap={TAP}")]);
+                let mut vm = Process::spawn(&mut command);
+                vm.send("wd");
+                vm.wait_for("status 0");
+                // A thread that sleeps is past setting its signal mask.
+                let mut tid = None;
+                integration::eventually("the thread sleeps", || {
+                    let tasks = fs::read_dir(format!("/proc/{}/task", vm.id())).unwrap();
+                    let mut stats = tasks.flat_map(|t| fs::read_to_string(t?.path().join("stat")));
+                    let asleep = format!(" ({thread}) S ");
+                    tid = stats.find_map(|stat| stat.split_once(&asleep)?.0.parse().ok());
+                    tid.is_some()
+                });
+                hijack_thread(tid.unwrap(), libc::SYS_socket, [0, 1, 0]);
+                let named = format!("forbidden system call {};", libc::SYS_socket);
+                vm.wait().failure(&[&named]);
+            }
+        }
+
+        #[test]
+        fn a_forbidden_call_is_named_on_every_thread() {
+            assert_named_on(&["hartbreak", "output", "disk", "net"], "--");
+        }
+
+        #[test]
+        fn a_forbidden_call_is_named_although_our_parent_blocked_the_signal() {
+            assert_named_on(&["output"], "--block-signal=SYS");
         }
     }
 }

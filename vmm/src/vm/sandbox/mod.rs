@@ -23,6 +23,9 @@ pub fn enter() -> Result<(), Error> {
     if !give_up_files().map_err(|error| Error::Sandbox(io::Error::other(error)))? {
         crate::log::warn("this kernel has no Landlock, so the sandbox is seccomp alone");
     }
+    // Our parent may have left it blocked, and a blocked SIGSYS kills without a word.
+    vmm_sys_util::signal::unblock_signal(libc::SIGSYS)
+        .map_err(|error| Error::Sandbox(io::Error::other(error.to_string())))?;
     vmm_sys_util::signal::register_signal_handler(libc::SIGSYS, on_forbidden_call)
         .map_err(io::Error::from)
         .and_then(|()| filter::install(&filter::compile(&policy::rules())))

@@ -11,14 +11,27 @@ use crate::devices::virtio::Slot;
 use crate::devices::watch;
 use crate::log;
 
+const FAULTS: [libc::c_int; 6] = [
+    libc::SIGSYS,
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGILL,
+    libc::SIGFPE,
+    libc::SIGTRAP,
+];
+
 /// Serves `device` until the process ends.
 pub fn spawn(device: Arc<Slot<Net>>) {
     let serve = move || -> event_manager::Result<()> {
         // SAFETY: all zeros is a valid value of both types, and the pointers are to those.
         unsafe {
-            // Signals are for the main loop.
+            // Signals are for the main loop, but for this thread's own faults: a blocked one would
+            // end the process without its handler, which names it and restores the terminal.
             let mut all = std::mem::zeroed();
             libc::sigfillset(&raw mut all);
+            for fault in FAULTS {
+                libc::sigdelset(&raw mut all, fault);
+            }
             libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, std::ptr::null_mut());
             // On a CPU shared with a vCPU, a thread that preempts it at each notification moves
             // one frame per two switches. This one waits until the vCPU idles or its slice ends.
