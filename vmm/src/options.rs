@@ -1,14 +1,13 @@
 //! What `hartbreak run` is told, and how it can end.
 
 use std::num::NonZeroUsize;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use vsbi::abi::sse::{EventId, STANDARD_EVENTS};
 
 use crate::devices::DeviceOptions;
 use crate::qmp::schema::EventName;
-use crate::units;
+use crate::{endpoint, units};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("control").args(["qmp", "gdb"]).multiple(true))]
@@ -37,10 +36,10 @@ pub struct RunOptions {
     #[command(flatten)]
     pub devices: DeviceOptions,
     /// Listen for QMP clients on this Unix socket
-    #[arg(long, value_name = "SOCKET")]
+    #[arg(long, value_name = "SOCKET", value_parser = endpoint::parser(endpoint::qmp_listener))]
     pub qmp: Option<PathBuf>,
     /// Listen for gdb on this Unix socket
-    #[arg(long, value_name = "SOCKET")]
+    #[arg(long, value_name = "SOCKET", value_parser = endpoint::parser(endpoint::gdb_listener))]
     pub gdb: Option<PathBuf>,
     /// Wait for `hartbreak resume` or gdb before the guest's first instruction
     #[arg(long, requires = "control")]
@@ -63,14 +62,14 @@ pub struct RunOptions {
     /// The event that inject-nmi raises, by name or number; it is offered too
     #[arg(long, value_name = "ID", default_value = "local-software")]
     pub nmi_event: EventName,
-    /// Append every SSE and PMU call, handler entry and completion to this file
-    #[arg(long, value_name = "FILE")]
+    /// Append every SSE and PMU call, handler entry and completion to this file (- is standard output)
+    #[arg(long, value_name = "FILE", value_parser = endpoint::parser(endpoint::output))]
     pub trace: Option<PathBuf>,
     /// Run without seccomp and Landlock, for debugging and like-for-like benchmarks
     #[arg(long)]
     pub no_sandbox: bool,
-    /// Write the guest's device tree to this file, and exit
-    #[arg(long, value_name = "FILE")]
+    /// Write the guest's device tree to this file (- is standard output), and exit
+    #[arg(long, value_name = "FILE", value_parser = endpoint::parser(endpoint::device_tree))]
     pub dump_dtb: Option<PathBuf>,
     /// Go on from this snapshot. --kernel, --initrd and --cmdline then say what a reboot starts
     #[arg(
@@ -111,30 +110,6 @@ impl RunOptions {
         events.sort_unstable();
         events.dedup();
         events
-    }
-
-    /// Fails with a file that we are told to write although the guest is made from it.
-    pub fn check_outputs(&self) -> Result<(), &Path> {
-        let identity = |path: &PathBuf| {
-            path.metadata()
-                .ok()
-                .filter(|file| file.is_file())
-                .map(|file| (file.dev(), file.ino()))
-        };
-        let disks = || self.devices.disk.iter().map(|disk| &disk.path);
-        let inputs = || {
-            [&self.kernel, &self.initrd, &self.restore]
-                .into_iter()
-                .flatten()
-                .chain(disks())
-        };
-        let mut outputs = [&self.trace, &self.dump_dtb, &self.devices.serial]
-            .into_iter()
-            .flatten();
-        let clash = outputs.find(|output| {
-            identity(output).is_some_and(|file| inputs().any(|input| identity(input) == Some(file)))
-        });
-        clash.map_or(Ok(()), |path| Err(path))
     }
 }
 

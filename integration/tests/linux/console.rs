@@ -7,7 +7,9 @@ mod on_server {
     use std::os::unix::process::ExitStatusExt;
     use std::process::{Command, Stdio};
 
-    use integration::{Direct, Qmp, eventually, files, hartbreak, json, run, temp_dir, terminal};
+    use integration::{
+        Direct, Qmp, TempDir, eventually, files, hartbreak, json, run, temp_dir, terminal,
+    };
 
     use crate::{keyed, numbered_lines};
 
@@ -58,6 +60,115 @@ mod on_server {
             let status = vm.wait();
             let cause = status.signal().or(status.code().map(|code| code - 128));
             assert_eq!((cause, modes(&inner)), (Some(signal), before));
+        }
+    }
+
+    /// An interactive shell with job control, on a terminal of its own.
+    struct Session {
+        keyboard: File,
+        inner: File,
+        screen: String,
+        _shell: Direct,
+    }
+
+    impl Session {
+        fn new(shell: &str, dir: &TempDir) -> Self {
+            let (keyboard, inner) = terminal();
+            let stream = || inner.try_clone().unwrap();
+            let mut command = Command::new("setsid");
+            command.arg("--ctty").args(shell.split(' '));
+            command.current_dir(dir).env("HOME", dir.path());
+            command.stdin(stream()).stdout(stream()).stderr(stream());
+            // SAFETY: it takes no pointer.
+            unsafe { libc::fcntl(keyboard.as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) };
+            Self {
+                _shell: Direct(command.spawn().unwrap()),
+                keyboard,
+                inner,
+                screen: String::new(),
+            }
+        }
+
+        /// Types `keys`, and waits for `answer`.
+        #[track_caller]
+        fn ask(&mut self, keys: &str, answer: &str) {
+            self.keyboard.write_all(keys.as_bytes()).unwrap();
+            eventually(&format!("{keys:?} gets {answer:?}"), || {
+                let _ = self.keyboard.read_to_string(&mut self.screen);
+                self.screen.contains(answer)
+            });
+            self.screen = self.screen.split_once(answer).unwrap().1.into();
+        }
+
+        /// A shell's line editor leaves ISIG on.
+        fn is_raw(&self) -> bool {
+            modes(&self.inner)[0] & libc::ISIG == 0
+        }
+
+        #[track_caller]
+        fn foreground(&mut self) {
+            self.ask("fg\n", "--kernel");
+            eventually("the terminal is raw", || self.is_raw());
+            self.ask("e\x03hello.", "\x03hello");
+        }
+    }
+
+    /// Runs `test` with a shell whose job is a VM, and with that VM's process ID.
+    fn with_job(shell: &str, ending: &str, test: impl FnOnce(&mut Session, i32, &mut Qmp)) {
+        let dir = temp_dir();
+        let mut session = Session::new(shell, &dir);
+        let kernel = files::guest("devices");
+        let line = format!("hartbreak run --kernel {kernel} --qmp qmp {ending}\n");
+        session.ask(&line, "ready");
+        let mut qmp = Qmp::connect(dir.path().join("qmp"));
+        let thread = &qmp.call("query-cpus-fast", json!({}))[0]["thread-id"];
+        let status = fs::read_to_string(format!("/proc/{thread}/status")).unwrap();
+        let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:\t"));
+        test(&mut session, pid.unwrap().parse().unwrap(), &mut qmp);
+        session.ask("\x01x", "");
+        qmp.event("SHUTDOWN");
+        eventually("the terminal is restored", || !session.is_raw());
+    }
+
+    /// Unlike dash, bash sends no SIGCONT to a job that is running.
+    #[test]
+    fn a_vm_started_in_the_background_takes_input_after_fg() {
+        with_job("bash --norc -i", "&", |session, _, _| {
+            session.ask("echo $((6 * 7))nd\n", "42nd");
+            session.foreground();
+        });
+    }
+
+    #[test]
+    fn a_vm_that_is_stopped_and_sent_to_the_background_leaves_the_terminal_to_the_shell() {
+        // dash does not mend the terminal's modes, so it needs a stop that the VM can see coming.
+        for (shell, signal) in [
+            ("bash --norc -i", libc::SIGSTOP),
+            ("dash -i", libc::SIGTSTP),
+        ] {
+            with_job(shell, "", |session, pid, qmp| {
+                let stop = |session: &mut Session| {
+                    // SAFETY: kill touches no memory, and the VM is running, so the ID is its own.
+                    unsafe { libc::kill(pid, signal) };
+                    session.ask("", "Stopped");
+                    eventually("the terminal is restored", || !session.is_raw());
+                };
+                stop(session);
+                // The line for `read` lies unread, where the VM could take it, until the gate opens.
+                session.ask(
+                    "mkfifo gate; bg; echo $((1 + 1))nd; cat gate; read l; echo $l$l\n",
+                    "2nd",
+                );
+                session.ask("typed\n", "typed");
+                for _ in 0..3 {
+                    assert_eq!(qmp.call("query-status", json!({}))["running"], true);
+                }
+                fs::write(format!("/proc/{pid}/cwd/gate"), "").unwrap();
+                session.ask("", "typedtyped");
+                session.foreground();
+                stop(session);
+                session.foreground();
+            });
         }
     }
 

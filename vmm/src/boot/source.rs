@@ -11,6 +11,7 @@ use std::time::SystemTime;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, ReadVolatile};
 
 use super::{Error, Problem};
+use crate::file_lock;
 use crate::sync::lock;
 
 /// The most that we hold in memory of a decompressed kernel, or of a file that is a pipe.
@@ -69,7 +70,7 @@ impl Source {
     pub fn open(role: &str, path: &Path) -> Result<Self, Error> {
         let name = format!("{role} {path:?}");
         let open = || {
-            let file = File::open(path)?;
+            let file = File::open(path).inspect(file_lock::lock_input)?;
             let metadata = file.metadata()?;
             // A file in /proc says that it is empty. One that really is may yet be written.
             let mut bytes = Vec::new();

@@ -4,7 +4,7 @@ mod backtrace;
 mod exact;
 mod inject;
 mod job;
-mod new_file;
+pub mod new_file;
 mod profile;
 mod snapshot;
 mod status;
@@ -17,7 +17,7 @@ use clap::Parser;
 
 use crate::options::{BridgeAction, RunOptions};
 use crate::qmp::{Client, ClientError};
-use crate::{log, vm};
+use crate::{endpoint, log, vm};
 
 /// Any error ends the program with its message, so commands need not tell them apart.
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -66,7 +66,7 @@ pub enum Command {
 #[derive(Debug, clap::Args)]
 pub struct Target {
     /// The VM's control socket
-    #[arg(long, value_name = "SOCKET")]
+    #[arg(long, value_name = "SOCKET", value_parser = endpoint::parser(endpoint::qmp_client))]
     qmp: PathBuf,
 }
 
@@ -113,11 +113,15 @@ fn verdict((report, well): (String, bool)) -> Result<u8> {
 /// Writes lines to standard output, with nothing in them that a terminal would act on. A reader
 /// that has seen enough, like `head`, is no error.
 fn print(text: &str) -> Result {
+    print_to(std::io::stdout(), text)
+}
+
+fn print_to(mut stream: impl Write, text: &str) -> Result {
     let lines: String = text
         .lines()
         .map(|line| log::printable(line) + "\n")
         .collect();
-    match std::io::stdout().write_all(lines.as_bytes()) {
+    match stream.write_all(lines.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(format!("cannot write the output: {error}").into())
         }

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::new_file::NewFile;
+use super::new_file::{NewFile, Replace};
 use super::{Result, Target, print};
+use crate::endpoint;
 use crate::progress::Meter;
 use crate::qmp::Client;
 use crate::qmp::files::{DumpGuestMemory, PROGRESS_EVENT, SaveSnapshot, Written};
@@ -20,8 +21,9 @@ pub struct Destination {
     #[command(flatten)]
     vm: Target,
     /// The file to write. Only you can read it
+    #[arg(value_parser = endpoint::parser(endpoint::regular_file))]
     file: PathBuf,
-    /// Replace the file if it exists
+    /// Replace the file if it exists, unless it is in use
     #[arg(long)]
     force: bool,
 }
@@ -47,8 +49,14 @@ enum Then {
 
 impl Destination {
     /// Returns the connection, and whether a running VM was left paused.
-    fn write(&self, command: &str, arguments: impl Serialize) -> Result<(Client, bool)> {
-        let new = NewFile::create(&self.file, self.force)?;
+    fn write(
+        &self,
+        command: &str,
+        arguments: impl Serialize,
+        forced: Replace,
+    ) -> Result<(Client, bool)> {
+        let replace = if self.force { forced } else { Replace::Never };
+        let new = NewFile::create(&self.file, replace)?;
         let mut vm = self.vm.connect()?;
         vm.pass_descriptor(DESCRIPTOR, new.file.as_fd())?;
         let mut meter = Meter::new("writing");
@@ -77,7 +85,8 @@ impl Destination {
             protocol: format!("fd:{DESCRIPTOR}"),
             ..Default::default()
         };
-        self.write("dump-guest-memory", arguments).map(drop)
+        self.write("dump-guest-memory", arguments, Replace::IfUnused)
+            .map(drop)
     }
 }
 
@@ -87,7 +96,8 @@ impl Snapshot {
             fdname: DESCRIPTOR.into(),
             resume: self.then.map(|then| then == Then::Resume),
         };
-        match (self.to.write("save-snapshot", arguments)?, self.then) {
+        let saved = (self.to).write("save-snapshot", arguments, Replace::AlsoSnapshot)?;
+        match (saved, self.then) {
             ((mut vm, _), Some(Then::Quit)) => Ok(vm.run("quit")?),
             ((_, true), None) => print(
                 "The VM stays paused, as the guest's next write to a disk would outdate the snapshot.\n\

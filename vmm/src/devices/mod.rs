@@ -137,9 +137,10 @@ impl Devices {
     /// What the main loop must run for the devices.
     pub fn subscribers(&self) -> Vec<Box<dyn MutEventSubscriber>> {
         let (uart, rtc) = (self.uart.clone(), self.rtc.clone());
-        let (stdin, timer) = (lock(&uart).input.descriptor(), lock(&rtc).descriptor());
+        let (stdin, timer) = (lock(&uart).input.descriptors(), lock(&rtc).descriptor());
         let mut subscribers = vec![watch(timer, move || lock(&rtc).update())];
-        subscribers.extend(stdin.map(|fd| {
+        subscribers.extend(stdin.into_iter().map(|fd| {
+            let uart = uart.clone();
             watch(fd, move || {
                 let mut uart = lock(&uart);
                 uart.input.fill();

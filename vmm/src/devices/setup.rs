@@ -17,6 +17,7 @@ use super::virtio::entropy::Entropy;
 use super::virtio::net::{self, Net, NetOption, TapError};
 use super::{Devices, Drain, Network, VmGenId};
 use crate::layout::{RTC_IRQ, UART_IRQ, VIRTIO_SLOTS, VMGENID_IRQ, virtio_irq};
+use crate::{endpoint, output_file};
 
 // The options of `hartbreak run` that choose devices.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -27,8 +28,8 @@ pub struct DeviceOptions {
     /// Attach a network device to an existing tap interface; repeat for more
     #[arg(long, value_name = "tap=NAME[,mac=ADDRESS]")]
     pub net: Vec<NetOption>,
-    /// Append the console to this file, and leave the terminal alone
-    #[arg(long, value_name = "FILE")]
+    /// Append the console to this file, and leave the terminal alone [default: stdio]
+    #[arg(long, value_name = "FILE", value_parser = endpoint::parser(endpoint::output))]
     pub serial: Option<PathBuf>,
 }
 
@@ -48,10 +49,8 @@ pub struct Wiring {
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it all")]
 pub enum Error {
-    #[error(
-        "cannot open the console log {path:?}: {source}; give --serial a file that you may write"
-    )]
-    Serial { path: PathBuf, source: io::Error },
+    #[error("the console has no output: {0}")]
+    Serial(output_file::Error),
     #[error("cannot set up the console: {0}; --serial FILE logs it instead")]
     Console(io::Error),
     #[error("cannot use the disk {path:?}: {source}")]

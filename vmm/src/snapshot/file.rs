@@ -96,7 +96,8 @@ impl Snapshot {
             options
                 .read(true)
                 .custom_flags(libc::O_NONBLOCK)
-                .open(path)?,
+                .open(path)
+                .inspect(crate::file_lock::lock_snapshot)?,
         )
     }
 

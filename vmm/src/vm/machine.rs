@@ -1,6 +1,5 @@
 //! The VM as the main thread sees it: put together, started, paused, reset and ended.
 
-use std::fs::File;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -21,8 +20,8 @@ use super::state::Backing;
 use super::trace::Trace;
 use crate::boot::Boot;
 use crate::devices::{Devices, Wiring};
-use crate::log;
 use crate::options::RunOptions;
+use crate::{log, output_file};
 
 /// A hart's thread has shallow calls, and there may be a thousand of them.
 const HART_STACK: usize = 256 << 10;
@@ -74,19 +73,8 @@ impl<'a> Machine<'a> {
             None => load(&boot, &ram, &devices, &instance.get(), &vcpus)?,
         };
 
-        let open = |path| {
-            File::options()
-                .append(true)
-                .create(true)
-                .open(path)
-                .map_err(|error| Error::Write(Clone::clone(path), error))
-        };
-        let trace = options
-            .trace
-            .as_ref()
-            .map(open)
-            .transpose()?
-            .map(Trace::new);
+        let trace = options.trace.as_deref().map(output_file::append);
+        let trace = trace.transpose()?.map(Trace::new);
         let offers_sse = !options.disables("sse");
         let sse = Sse::new(Harts::new(harts, reports, trace), harts, &options.events());
         let shared = Arc::new(Shared {

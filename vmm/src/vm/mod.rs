@@ -27,8 +27,9 @@ pub use bridge::manage as manage_bridge;
 pub use check::check;
 
 use crate::boot::{self, Boot, Initrd, Kernel};
+use crate::cli::new_file::WholeOutput;
 use crate::options::{Ending, RunOptions};
-use crate::{devices, qmp};
+use crate::{devices, output_file, qmp};
 use machine::Machine;
 
 static BUILT_IN_GUEST: &[u8] = include_bytes!(env!("HARTBREAK_GUEST"));
@@ -47,10 +48,8 @@ pub enum Error {
     TooManyHarts { asked: usize, most: usize },
     #[error("cannot reserve {mib} MiB of guest memory: {1}; lower --memory", mib = .0 >> 20)]
     Memory(u64, io::Error),
-    #[error("cannot write {0:?}: {1}")]
-    Write(PathBuf, io::Error),
-    #[error("{0:?} is one of the guest's own files, and would be damaged; write to another path")]
-    WouldOverwrite(PathBuf),
+    #[error(transparent)]
+    Write(#[from] output_file::Error),
     #[error("the guest powered off, but some of its output was lost")]
     OutputLost,
     #[error("cannot restore {0:?}: {1}")]
@@ -80,9 +79,6 @@ pub fn run(options: &RunOptions) -> Result<Ending, Error> {
     let open = |path| state::Origin::open(path, options);
     let (origin, restored) = options.restore.as_deref().map(open).transpose()?.unzip();
     let options = restored.as_ref().unwrap_or(options);
-    options
-        .check_outputs()
-        .map_err(|path| Error::WouldOverwrite(path.into()))?;
     let boot = Boot {
         kernel: options
             .kernel
@@ -95,7 +91,7 @@ pub fn run(options: &RunOptions) -> Result<Ending, Error> {
     let gdb = options.gdb.as_deref().map(qmp::Socket::bind).transpose()?;
     let (machine, vcpus, dtb) = Machine::new(options, boot)?;
     if let Some(path) = &options.dump_dtb {
-        std::fs::write(path, dtb).map_err(|error| Error::Write(path.clone(), error))?;
+        WholeOutput::prepare(path)?.write(&dtb)?;
         return Ok(Ending::Quit);
     }
     control::run(machine, vcpus, origin, socket, gdb)

@@ -2,15 +2,17 @@
 
 mod summary;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Result, Target, job, print};
+use super::new_file::WholeOutput;
+use super::{Result, Target, job, print, print_to};
+use crate::output_file::STDOUT;
 use crate::qmp::{schema, tools};
 use crate::symbols::SymbolOptions;
-use crate::{log, units};
+use crate::{endpoint, file_lock, log, units};
 use summary::Summary;
 
 #[derive(Debug, clap::Args)]
@@ -23,8 +25,8 @@ pub struct Profile {
     /// How long to sample, like 500ms or 1m; Ctrl-C ends it early
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::parse_duration)]
     duration: Duration,
-    /// Write folded stacks to this file, or a flame graph if its name ends in .svg
-    #[arg(short, long, value_name = "FILE")]
+    /// Write folded stacks to this file (- is standard output), or a flame graph if its name ends in .svg
+    #[arg(short, long, value_name = "FILE", value_parser = endpoint::parser(endpoint::profile))]
     output: Option<PathBuf>,
     /// Sample only these harts
     #[arg(long, value_name = "N", value_delimiter = ',')]
@@ -43,11 +45,12 @@ impl Profile {
     pub fn run(self) -> Result {
         let mut client = self.vm.connect()?;
         let symbols = self.symbols.load_if_any(&mut client)?;
+        // The symbols are in memory by now, but their file is no output while we run.
+        let symbol_file = self.symbols.symbols.as_ref().filter(|path| path.is_file());
+        let _in_use = symbol_file.map(|path| File::open(path).inspect(file_lock::lock_input));
         // A path that cannot be written must not cost the user a long wait.
-        let cannot_write = |path, error| format!("cannot write {path:?}: {error}");
-        if let Some(path) = &self.output {
-            try_to_write(path).map_err(|error| cannot_write(path, error))?;
-        }
+        let output = self.output.as_deref().map(WholeOutput::prepare);
+        let output = self.output.as_deref().zip(output.transpose()?);
         if !client.query::<schema::Status>("query-status")?.running {
             log::warn("the VM is paused, and gives samples only once it is resumed");
         }
@@ -74,36 +77,26 @@ impl Profile {
         let symbols = self.symbols.reload(&symbols, &mut client);
         summary.symbols = &symbols;
         summary.name_stacks();
-        print(&summary.text(self.top, !self.pc_only))?;
-        match &self.output {
-            Some(path) if summary.kept() == 0 => {
+        let table = summary.text(self.top, !self.pc_only);
+        match output {
+            Some((path, _)) if path == STDOUT => print_to(io::stderr(), &table)?,
+            _ => print(&table)?,
+        }
+        match output {
+            Some((path, _)) if summary.kept() == 0 => {
                 Err(format!("no hart was busy, so {path:?} was not written").into())
             }
-            Some(path) => Ok(write(path, &summary).map_err(|error| cannot_write(path, error))?),
+            Some((path, output)) => Ok(output.write(&render(path, &summary)?)?),
             None => Ok(()),
         }
     }
 }
 
-/// Leaves the path as it is. A pipe is not tried, as its reader would take that for the end.
-fn try_to_write(path: &Path) -> io::Result<()> {
-    match path.symlink_metadata() {
-        Ok(file) if file.is_file() || file.is_dir() => {
-            File::options().write(true).open(path).map(drop)
-        }
-        Ok(_) => Ok(()),
-        Err(_) => File::create_new(path).and_then(|_| fs::remove_file(path)),
-    }
-}
-
-fn write(path: &Path, summary: &Summary) -> io::Result<()> {
-    if !path
-        .extension()
-        .is_some_and(|extension| extension.eq_ignore_ascii_case("svg"))
-    {
-        return fs::write(path, summary.folded());
+fn render(path: &Path, summary: &Summary) -> io::Result<Vec<u8>> {
+    if !endpoint::has_extension(path, &["svg"]) {
+        return Ok(summary.folded().into());
     }
     let mut svg = Vec::new();
     summary.flame_graph(&mut svg)?;
-    fs::write(path, svg)
+    Ok(svg)
 }

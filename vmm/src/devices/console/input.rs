@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
+use super::terminal;
 use crate::sync::poll;
 
 /// Ctrl-A, as in QEMU and screen.
@@ -25,6 +26,8 @@ pub struct Escape {
 pub struct Input {
     source: Option<File>,
     escape: Option<Escape>,
+    /// The source is the user's terminal, which a shell may take away and give back.
+    is_terminal: bool,
     /// Whether the source may hold bytes that no event will announce.
     unread: bool,
     pub backlog: VecDeque<u8>,
@@ -53,13 +56,26 @@ impl Input {
         Self {
             source: Some(source),
             escape,
+            is_terminal: false,
             unread: true,
             backlog: VecDeque::new(),
         }
     }
 
-    pub fn descriptor(&self) -> Option<RawFd> {
-        self.source.as_ref().map(File::as_raw_fd)
+    /// `source` is a copy of standard input.
+    pub fn from_terminal(source: File, escape: Escape) -> io::Result<Self> {
+        terminal::set_up()?;
+        Ok(Self {
+            is_terminal: true,
+            ..Self::new(source, Some(escape))
+        })
+    }
+
+    /// Call [`Input::fill`] at each edge of these.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        let source = self.source.as_ref().map(File::as_raw_fd);
+        let timer = terminal::timer().filter(|_| self.is_terminal);
+        source.into_iter().chain(timer).collect()
     }
 
     /// Reads what is ready. The descriptor is shared with the user's shell, so it stays
@@ -68,6 +84,11 @@ impl Input {
         let Some(mut source) = self.source.as_ref() else {
             return;
         };
+        // It fails if the terminal has hung up.
+        if self.is_terminal && !terminal::acquire().unwrap_or(false) {
+            self.unread = false;
+            return;
+        }
         let limit = if self.escape.is_some() {
             TYPE_AHEAD
         } else {

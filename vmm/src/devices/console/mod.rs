@@ -14,36 +14,26 @@ pub use self::terminal::restore as restore_terminal;
 pub use self::uart::{State, Uart};
 use super::Error;
 use crate::output::Output;
+use crate::output_file::{self, STDOUT};
 
 /// Opens the host's end of the console: `log` with no input, or else the standard streams.
 pub fn open(
     log: Option<&Path>,
     quit: Box<dyn Fn() + Send + Sync>,
 ) -> Result<(Output, Input), Error> {
-    match log {
-        // Appending harms no file that was named by mistake, and keeps an earlier run's log.
-        Some(path) => match File::options().append(true).create(true).open(path) {
-            Ok(file) => Ok((Output::new(file), Input::default())),
-            Err(source) => Err(Error::Serial {
-                path: path.into(),
-                source,
-            }),
-        },
-        None => standard_streams(quit).map_err(Error::Console),
-    }
-}
-
-fn standard_streams(quit: Box<dyn Fn() + Send + Sync>) -> io::Result<(Output, Input)> {
-    let output = Output::new(io::stdout().as_fd().try_clone_to_owned()?.into());
-    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let input = if !stdin.is_terminal() {
-        Input::new(stdin, None)
-    } else if terminal::in_background() {
-        Input::default()
-    } else {
-        terminal::make_raw()?;
-        crate::log::warn("this terminal is the guest's console; Ctrl-A x quits");
-        Input::new(stdin, Some(Escape::new(quit)))
+    let path = log.unwrap_or(STDOUT.as_ref());
+    let output = Output::new(output_file::append(path).map_err(Error::Serial)?);
+    let input = match path == STDOUT {
+        true => standard_input(quit).map_err(Error::Console)?,
+        false => Input::default(),
     };
     Ok((output, input))
+}
+
+fn standard_input(quit: Box<dyn Fn() + Send + Sync>) -> io::Result<Input> {
+    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    match stdin.is_terminal() {
+        true => Input::from_terminal(stdin, Escape::new(quit)),
+        false => Ok(Input::new(stdin, None)),
+    }
 }

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 
 use crate::devices::virtio::buffers::Buffers;
+use crate::file_lock::{self, Use};
 
 /// Formats that a guest would take for a raw disk and ruin: an offset, a magic, and the name
 /// that `qemu-img` knows.
@@ -73,6 +74,8 @@ pub enum DiskError {
     Empty,
     #[error("it is in use; stop what has it open or mounted, or let every user attach it with ,ro")]
     InUse,
+    #[error("it is in use as {0}; attach another file")]
+    InUseAs(Use),
     #[error(
         "it is a {format} image, and only raw ones are supported; convert it with: qemu-img convert -f {format} -O raw {} disk.raw",
         shell_word(.path)
@@ -120,7 +123,12 @@ impl Disk {
         if !kind.is_file() && !kind.is_block_device() {
             return Err(DiskError::Kind);
         }
-        lock(&file, *read_only)?;
+        if !file_lock::lock_disk(&file, *read_only)? {
+            return Err(match file_lock::other_use(&file, None)? {
+                None | Some(Use::Disk) => DiskError::InUse,
+                Some(purpose) => DiskError::InUseAs(purpose),
+            });
+        }
         let len = file.seek(SeekFrom::End(0))?;
         let mut head = [0; 128];
         if file.read_at(&mut head, 0)? == 0 {
@@ -225,28 +233,6 @@ impl Disk {
         let result = self.file.sync_data();
         result.inspect_err(|_| self.flush_failed.store(true, Ordering::Relaxed))
     }
-}
-
-/// Takes an open file description lock, the kind that QEMU's image locking also sees.
-fn lock(file: &File, shared: bool) -> Result<(), DiskError> {
-    let kind = if shared { libc::F_RDLCK } else { libc::F_WRLCK };
-    let l_type = kind.try_into().unwrap_or_default();
-    let whole = libc::flock {
-        l_type,
-        l_whence: 0,
-        l_start: 0,
-        l_len: 0,
-        l_pid: 0,
-    };
-    // SAFETY: the pointer is to a live `flock`.
-    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const whole) } == 0 {
-        return Ok(());
-    }
-    let error = io::Error::last_os_error();
-    Err(match error.kind() {
-        ErrorKind::WouldBlock | ErrorKind::PermissionDenied => DiskError::InUse,
-        _ => error.into(),
-    })
 }
 
 #[cfg(test)]
