@@ -21,12 +21,12 @@ fn has_stack(folded: &str, functions: &str) -> bool {
 /// Profiles a guest that reads its disk, and checks the names in the two drivers, which are modules.
 fn expect_names_in_modules(vm: &mut Vm, symbols: &str) {
     vm.sh("{ while :; do dd if=/dev/vda of=/dev/null bs=4k iflag=direct status=none; done & }");
-    // A tenth of the 1,000 samples find the hart in `vm_notify`, whose exit serves the request.
+    // A third of the 1,000 samples find the hart in `vm_notify`, whose exit serves the request.
     let profile = ["profile", "--rate=4903", "--duration=200ms", "-o", "folded"];
     let table = vm.cli(&[&profile[..], &["--symbols", symbols]].concat());
     assert_eq!(table.success().stderr, "");
     let folded = fs::read_to_string(vm.path("folded")).unwrap();
-    let request = "blkdev_read_iter virtio_queue_rqs vm_notify";
+    let request = "blkdev_read_iter virtio_queue_rq vm_notify";
     assert!(has_stack(&folded, request), "{folded}");
 }
 
@@ -58,10 +58,19 @@ mod on_server {
 
         #[test]
         fn a_kallsyms_of_another_boot_gives_true_names_and_one_of_another_build_none() {
-            let (guest, mut vm, kallsyms) = crate::debian::with_kallsyms("1");
+            let (_guest, first, kallsyms) = crate::debian::with_kallsyms("1");
+            drop(first);
             let saved = fs::read_to_string(&kallsyms).unwrap();
             let address = |line: &str| u64::from_str_radix(&line[..16], 16).unwrap();
             let find = |name| address(saved.lines().find(|line| line.contains(name)).unwrap());
+
+            // The next boot loads its modules in another order.
+            let next = Guest::new(&["dummy", "virtio_blk", "virtio_mmio"], "");
+            let mut vm = next.start("", &["--disk", &next.blank_disk("disk", 16)]);
+            vm.ready();
+            let moved = address(&vm.sh("grep -w vm_notify /proc/kallsyms"));
+            assert_ne!(moved, find(" vm_notify\t"));
+            expect_names_in_modules(&mut vm, &kallsyms);
 
             // Had the function before `vfs_read` grown by a page, `stvec` would seem to fit.
             let grown = find(" vfs_read");
@@ -73,15 +82,6 @@ mod on_server {
             let wrong = vm.cli(&["backtrace", "--symbols", "rebuilt"]).success();
             let refused = wrong.stderr.contains("another build") && !wrong.stdout.contains("+0x");
             assert!(refused, "{wrong}");
-
-            // The next boot has a longer initrd, which loads its modules in another order.
-            let next = Guest::new(&["dummy", "virtio_blk", "virtio_mmio"], "");
-            fs::copy(next.initrd(), guest.initrd()).unwrap();
-            vm.cli(&["reset"]).success();
-            vm.ready();
-            let moved = address(&vm.sh("grep -w vm_notify /proc/kallsyms"));
-            assert_ne!(moved, find(" vm_notify\t"));
-            expect_names_in_modules(&mut vm, &kallsyms);
         }
 
         #[test]
