@@ -135,24 +135,25 @@ mod on_server {
                 fs::write(slot.path(), "").unwrap();
                 expect_loss(vm);
 
-                // A write that the disk holds up until the file is another one.
+                // A write that the disk holds up until the file is another one, or is empty.
                 let scratch = Scratch::new(8);
                 let disk = scratch.path("disk");
                 on_host(&format!("truncate -s 1M {disk}"));
-                let slot = saved(&["--disk", &disk], "Wd");
-                let length = fs::read(slot.path()).unwrap().len();
-                let mut vm = slot.restore(&[]);
-                answers(&mut vm);
-                scratch.freeze();
-                vm.send("W");
-                threads::wait_for(&vm, "disk", 'D');
-                vm.signal(libc::SIGSTOP);
-                threads::wait_for(&vm, "hartbreak", 'T');
-                fs::write(slot.path(), vec![b'x'; length]).unwrap();
-                scratch.thaw();
-                stop(&mut vm);
-                expect_loss(vm);
-                assert!(!fs::read(disk).unwrap().contains(&b'x'));
+                for length in [20 << 20, 0] {
+                    let slot = saved(&["--disk", &disk], "Wd");
+                    let mut vm = slot.restore(&[]);
+                    answers(&mut vm);
+                    scratch.freeze();
+                    vm.send("W");
+                    threads::wait_for(&vm, "disk", 'D');
+                    vm.signal(libc::SIGSTOP);
+                    threads::wait_for(&vm, "hartbreak", 'T');
+                    fs::write(slot.path(), vec![b'x'; length]).unwrap();
+                    scratch.thaw();
+                    stop(&mut vm);
+                    expect_loss(vm);
+                    assert!(!fs::read(&disk).unwrap().contains(&b'x'));
+                }
             }
         }
     }

@@ -49,6 +49,28 @@ fn twenty_clones_differ() {
     }
 }
 
+mod on_server {
+    use std::fs::File;
+
+    use crate::{Slot, idle};
+
+    #[test]
+    fn a_device_that_differs_is_named_with_both_values() {
+        let slot = Slot::new();
+        let [disk, larger] = [("disk", 4096), ("larger", 8192)].map(|(name, bytes)| {
+            let path = slot.beside(name);
+            File::create(&path).unwrap().set_len(bytes).unwrap();
+            path
+        });
+        slot.put(&mut idle(&["--disk", &disk]));
+        let mut vm = slot.restore(&["--disk", &format!("{disk},ro")]);
+        vm.wait()
+            .failure(&[&disk, "a writable disk there", "a read-only disk here"]);
+        let mut vm = slot.restore(&["--disk", &larger]);
+        vm.wait().failure(&[&larger, "4096 bytes", "8192 bytes"]);
+    }
+}
+
 mod counted {
     mod on_server {
         #[test]

@@ -53,7 +53,7 @@ pub enum Error {
         "the disk {0:?} has changed since ({1}), and the guest would corrupt it; give --disk a copy \
          that `cp -p` made when the snapshot was taken"
     )]
-    DiskChanged(PathBuf, &'static str),
+    DiskChanged(PathBuf, String),
     #[error(
         "cannot tell whether the block device {0:?} has changed since, as the snapshot has no \
          checksum of all of it; if you are sure that nothing has written to it, add ,unchanged \

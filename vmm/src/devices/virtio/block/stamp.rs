@@ -40,8 +40,8 @@ pub struct Stamp {
 pub enum Comparison {
     /// It has not changed.
     Same,
-    /// It differs in this respect.
-    Changed(&'static str),
+    /// It differs as this says, with both values.
+    Changed(String),
     /// Its size and its start are the same, and the stamp says no more.
     Unknown,
 }
@@ -94,12 +94,33 @@ impl DiskHandle {
 
     pub fn compare(&self, saved: &Stamp, progress: Progress) -> io::Result<Comparison> {
         let (disk, now) = (self.disk(), self.quick_stamp()?);
+        let changed = |what, saved: String, now: String| {
+            Comparison::Changed(format!("its {what} {saved}, and now {now}"))
+        };
+        let contents = |saved: u64, now: u64| {
+            changed(
+                "contents had the checksum",
+                format!("{saved:x}"),
+                format!("{now:x}"),
+            )
+        };
+        let size = |stamp: &Stamp| format!("{} bytes", stamp.bytes);
+        let time = |stamp: &Stamp| match stamp.modified {
+            Some((seconds, nanoseconds)) => format!("@{seconds}.{nanoseconds:09}"),
+            None => "none".into(),
+        };
         Ok(match (saved.checksum, saved.modified) {
-            _ if saved.bytes != now.bytes => Comparison::Changed("its size"),
-            _ if saved.head_checksum != now.head_checksum => Comparison::Changed("its contents"),
-            (Some(sum), _) if sum == checksum(&disk, disk.len, progress)? => Comparison::Same,
-            (Some(_), _) => Comparison::Changed("its contents"),
-            (None, time) if time != now.modified => Comparison::Changed("its modification time"),
+            _ if saved.bytes != now.bytes => changed("size was", size(saved), size(&now)),
+            _ if saved.head_checksum != now.head_checksum => {
+                contents(saved.head_checksum, now.head_checksum)
+            }
+            (Some(saved), _) => match checksum(&disk, disk.len, progress)? {
+                now if now == saved => Comparison::Same,
+                now => contents(saved, now),
+            },
+            (None, modified) if modified != now.modified => {
+                changed("modification time was", time(saved), time(&now))
+            }
             (None, Some(_)) => Comparison::Same,
             (None, None) => Comparison::Unknown,
         })
