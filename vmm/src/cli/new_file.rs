@@ -124,7 +124,7 @@ impl NewFile {
 
 /// An output that is written in one piece: a profile or a device tree.
 pub enum WholeOutput {
-    File(NewFile),
+    File(PathBuf),
     /// Standard output or error.
     Standard(PathBuf, File),
     /// A pipe, a device or a file with no name, none of which can be replaced. It is opened last,
@@ -140,15 +140,17 @@ impl WholeOutput {
         }
         with_path(path, || match output_file::check(path, None)? {
             Some(old) if !old.is_dir() && !is_replaceable(&old) => Ok(Self::InPlace(path.into())),
-            _ => NewFile::like_old(path).map(Self::File),
+            // Only a trial: a draft with a name would outlive a profile that is killed.
+            _ => NewFile::like_old(path).map(|_| Self::File(path.into())),
         })
     }
 
     pub fn write(self, bytes: &[u8]) -> Result<(), Error> {
         let write = |path: &Path, mut file: &File| with_path(path, || Ok(file.write_all(bytes)?));
         match self {
-            Self::File(new) => {
-                write(&new.path, &new.file)?;
+            Self::File(path) => {
+                let new = with_path(&path, || NewFile::like_old(&path))?;
+                write(&path, &new.file)?;
                 new.commit()
             }
             Self::Standard(path, stream) => write(&path, &stream),

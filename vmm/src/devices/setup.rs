@@ -49,7 +49,7 @@ pub struct Wiring {
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it all")]
 pub enum Error {
-    #[error("the console has no output: {0}")]
+    #[error(transparent)]
     Serial(output_file::Error),
     #[error("cannot set up the console: {0}; --serial FILE logs it instead")]
     Console(io::Error),
