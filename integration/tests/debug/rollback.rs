@@ -70,6 +70,35 @@ fn sweep_and_roll_back(vm: &mut Vm) {
     assert!(!maps.contains("memfd"), "{maps}");
 }
 
+/// The host must have room for so many MiB once, and not twice.
+fn sweep_a_quiet_and_a_busy_guest(mebibytes: u64) {
+    sweep_and_roll_back(&mut start(&filled(mebibytes, "")));
+
+    let mut vm = start(&filled(mebibytes, "churn=1"));
+    let reply = begin_sweep(&mut vm, label("once")).result().unwrap();
+    assert!(
+        reply["cut-short"].to_string().contains("short of memory"),
+        "{reply}"
+    );
+    assert_unharmed(&mut vm);
+}
+
+/// The `devices` guest on a disk, and an address that it does not run again.
+fn with_disk(disk: &str) -> (Vm, u64) {
+    let kernel = files::guest("devices");
+    on_host(&format!("truncate -s 1M {disk}"));
+    let mut vm = Vm::start(&[
+        "--kernel",
+        &kernel,
+        "--disable-ext",
+        "kvm-pmu",
+        "--disk",
+        disk,
+    ]);
+    vm.wait_for("ready");
+    (vm, crate::symbol(&kernel, "_start"))
+}
+
 mod on_server {
     use super::*;
 
@@ -130,6 +159,34 @@ mod on_server {
     }
 
     #[test]
+    fn a_reset_ends_a_sweep_and_a_paused_vm_stays_paused() {
+        let mut vm = windows(&["--paused"]);
+        let (mut client, mut other) = (sweep_at(&mut vm, "sound"), vm.qmp());
+        other.call("system_reset", json!({}));
+        assert!(client.result().unwrap_err().desc.contains("was reset"));
+        assert_eq!(other.call("query-status", json!({}))["status"], "prelaunch");
+        other.call("cont", json!({}));
+        vm.wait_for("ready");
+        assert_unharmed(&mut vm);
+    }
+
+    #[test]
+    fn a_guest_that_has_written_its_disk_ends_as_it_would_with_no_sweep() {
+        let dir = temp_dir();
+        let (mut vm, entry) = with_disk(&dir.path().join("disk").display().to_string());
+        vm.cli(&["pause"]).success();
+        let mut client = begin_sweep(&mut vm, entry);
+        client.event("RESUME");
+        vm.send("wdq");
+        let reply = client.result().unwrap();
+        assert!(
+            reply["cut-short"].to_string().contains("has written"),
+            "{reply}"
+        );
+        vm.wait().success();
+    }
+
+    #[test]
     fn a_restored_vm_is_swept_while_its_file_is_truncated_and_is_saved_again() {
         let mut first = start(&filled(8, ""));
         let file = first.path("vm.snap");
@@ -174,21 +231,10 @@ mod on_server {
         #[test]
         fn a_stalled_disk_holds_up_neither_a_sweep_nor_quit_nor_sigterm() {
             let scratch = Scratch::new(8);
-            let (disk, kernel) = (scratch.path("disk"), files::guest("devices"));
-            let entry = crate::symbol(&kernel, "_start");
-            on_host(&format!("truncate -s 1M {disk}"));
             for reason in ["host-qmp-quit", "host-signal"] {
-                let mut vm = Vm::start(&[
-                    "--kernel",
-                    &kernel,
-                    "--disable-ext",
-                    "kvm-pmu",
-                    "--disk",
-                    &disk,
-                ]);
+                let (mut vm, entry) = with_disk(&scratch.path(reason));
                 // It must be thawed before the VM is reaped, also if the test fails.
                 let _thaw = Thaw(scratch.path(""));
-                vm.wait_for("ready");
                 scratch.freeze();
                 vm.send("w");
                 vm.wait_for("submitted");
@@ -208,6 +254,8 @@ mod on_server {
                 }
                 assert_eq!(other.event("SHUTDOWN")["data"]["reason"], reason);
                 assert!(client.result().unwrap_err().desc.contains("VM ended"));
+                // The kernel keeps the disk's thread until the thaw.
+                threads::wait_for(&vm, "hartbreak", 'Z');
             }
         }
 
@@ -234,19 +282,17 @@ mod on_server {
 
             #[test]
             fn a_sweep_needs_memory_only_for_what_the_guest_writes_and_stops_short_of_the_limit() {
-                limit_memory(240);
-                sweep_and_roll_back(&mut start(&filled(128, "")));
+                // This file is on tmpfs, outside the limit.
+                let mut saved = start(&filled(24, ""));
+                let file = saved.path("vm.snap");
+                saved.cli(&["snapshot", &file, "--then", "quit"]).success();
 
-                let mut vm = start(&filled(128, "churn=1"));
-                let reply = begin_sweep(&mut vm, label("once")).result().unwrap();
-                assert!(
-                    reply["cut-short"].to_string().contains("short of memory"),
-                    "{reply}"
-                );
-                assert_unharmed(&mut vm);
-                drop(vm);
+                limit_memory(190);
+                sweep_a_quiet_and_a_busy_guest(96);
 
-                let mut vm = start(&filled(192, ""));
+                // There is room for the reserve of 64 MiB, but not for the file's pages too.
+                limit_memory(84);
+                let mut vm = Vm::start(&["--restore", &file]);
                 let refusal = begin_sweep(&mut vm, label("sound")).result().unwrap_err();
                 assert!(refusal.desc.contains("short of memory"), "{refusal:?}");
                 assert_unharmed(&mut vm);
@@ -261,15 +307,7 @@ mod on_server {
             /// The emulated host has 2 GiB.
             #[test]
             fn a_guest_that_uses_over_half_of_the_host_is_swept() {
-                sweep_and_roll_back(&mut start(&filled(1126, "")));
-
-                let mut vm = start(&filled(1126, "churn=1"));
-                let reply = begin_sweep(&mut vm, label("once")).result().unwrap();
-                assert!(
-                    reply["cut-short"].to_string().contains("short of memory"),
-                    "{reply}"
-                );
-                assert_unharmed(&mut vm);
+                sweep_a_quiet_and_a_busy_guest(1126);
             }
         }
     }
