@@ -22,7 +22,8 @@ use crate::{endpoint, output_file};
 // The options of `hartbreak run` that choose devices.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct DeviceOptions {
-    /// Attach a raw image or a block device; repeat for more (vda, vdb, ...)
+    /// Attach a raw image or a block device; repeat for more (vda, vdb, ...). With --restore, a
+    /// further ,unchanged vouches for a block device that is too large to check
     #[arg(long, value_name = "FILE[,ro]")]
     pub disk: Vec<DiskOption>,
     /// Attach a network device to an existing tap interface; repeat for more
