@@ -78,6 +78,16 @@ mod on_server {
     }
 
     #[test]
+    fn a_read_of_memory_ends_where_ram_does() {
+        let mut vm = Vm::start(&["--paused", "--memory", "64M"]);
+        let mut qmp = vm.qmp();
+        for (address, data) in [(0x83ff_fffe, "0000"), (0x1000_0000, ""), (u64::MAX, "")] {
+            let range = json!({"address": address, "size": 8});
+            assert_eq!(qmp.call("query-memory", range)["data"], data);
+        }
+    }
+
+    #[test]
     fn symbols_are_those_of_the_kernel_that_runs_and_follow_it_where_it_moves() {
         let dir = integration::temp_dir();
         let path = |name| dir.path().join(name).display().to_string();

@@ -18,10 +18,9 @@ const MODULE_WORDS: usize = 256;
 const SYMBOL_BYTES: u64 = size_of::<elf::Sym64<Le>>() as u64;
 /// Debian builds about half as many.
 const MAX_MODULES: usize = 8192;
-/// For the tables of all modules together.
-const MAX_TABLE_BYTES: u64 = 128 << 20;
-/// Symbols can share one long name, so small tables could otherwise fill memory.
-const MAX_FUNCTIONS: usize = 500_000;
+/// For the tables of all modules together, and the names taken from them: symbols can share one
+/// long name, so small tables could otherwise fill memory.
+const MAX_BYTES: u64 = 256 << 20;
 
 fn words(memory: Memory, address: u64, count: usize) -> Result<Vec<u64>, Error> {
     let bytes = memory(address, 8 * count as u64)?;
@@ -58,7 +57,7 @@ impl Symbols {
         let Some(head) = self.linux_variable("modules") else {
             return Ok(());
         };
-        let (mut seen, mut budget) = (BTreeSet::from([head]), MAX_TABLE_BYTES);
+        let (mut seen, mut budget) = (BTreeSet::from([head]), MAX_BYTES);
         let mut next = words(memory, head, 1)?.pop();
         while let Some(link) = next.filter(|&link| seen.insert(link) && seen.len() < MAX_MODULES) {
             let module = words(memory, link, MODULE_WORDS)?;
@@ -81,8 +80,10 @@ impl Symbols {
                 .iter()
                 .filter(|symbol| symbol.st_type() == elf::STT_FUNC && symbol.st_size(Le) > 0)
                 .filter_map(|symbol| super::elf::convert(symbol, &names));
-            let room = MAX_FUNCTIONS - self.modules.len();
-            self.modules.extend(functions.take(room));
+            self.modules.extend(functions.take_while(|function| {
+                budget = budget.saturating_sub(function.name.len() as u64);
+                budget > 0
+            }));
         }
         self.modules.sort_by_key(|symbol| symbol.start);
         Ok(())
