@@ -63,7 +63,8 @@ pub fn vmlinux() -> String {
     format!("{}/vmlinux", debug_info())
 }
 
-/// The folder of that file, which also has `usr/bin/crash` and its libraries.
+/// The folder of that file, which also has `usr/bin/crash`, its libraries, and `vmlinux-indexed`,
+/// a copy that crash opens far sooner.
 pub fn debug_info() -> String {
     setting("HARTBREAK_DEBUG_INFO")
 }

@@ -34,6 +34,7 @@ const PRSTATUS_SIZE: usize = 376;
 
 /// The type of our own note, which holds what `NT_PRSTATUS` has no place for.
 const NT_HARTBREAK_HART: u32 = 0x4842_0001;
+const NT_GDB_TDESC: u32 = 0xff00_0000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Registers {
@@ -62,6 +63,9 @@ pub fn write(file: &File, harts: &[Registers], ram: &Pages, progress: Progress) 
     });
 
     let mut notes: Vec<u8> = (1..).zip(harts).flat_map(hart_notes).collect();
+    if harts.iter().any(|hart| hart.float.is_some()) {
+        notes.extend(note("GDB", NT_GDB_TDESC, target_description().as_bytes()));
+    }
     let count = u16::try_from(1 + segments.len()).map_err(io::Error::other)?;
     let notes_at = u64::from(FILE_HEADER) + u64::from(PROGRAM_HEADER) * u64::from(count);
     let ram_at = (notes_at + notes.len() as u64 + linux::MAX_NOTE).next_multiple_of(PAGE_SIZE);
@@ -112,7 +116,8 @@ fn file_header(segments: u16) -> elf::FileHeader64<Le> {
         e_entry: U64::default(),
         e_phoff: U64::new(Le, FILE_HEADER.into()),
         e_shoff: U64::default(),
-        e_flags: U32::new(Le, elf::EF_RISCV_RVC | elf::EF_RISCV_FLOAT_ABI_DOUBLE),
+        // crash takes bit 0, `EF_RISCV_RVC`, for makedumpfile's mark of an incomplete dump.
+        e_flags: U32::new(Le, elf::EF_RISCV_FLOAT_ABI_DOUBLE),
         e_ehsize: U16::new(Le, FILE_HEADER),
         e_phentsize: U16::new(Le, PROGRAM_HEADER),
         e_phnum: U16::new(Le, segments),
@@ -124,7 +129,8 @@ fn file_header(segments: u16) -> elf::FileHeader64<Le> {
 
 fn segment(kind: u32, offset: u64, mapping: Mapping) -> elf::ProgramHeader64<Le> {
     let (flags, align) = match kind {
-        elf::PT_LOAD => (elf::PF_R | elf::PF_W | elf::PF_X, PAGE_SIZE),
+        // With an alignment, crash takes the file for a netdump, whose registers it does not read.
+        elf::PT_LOAD => (elf::PF_R | elf::PF_W | elf::PF_X, 0),
         _ => (0, 4),
     };
     elf::ProgramHeader64 {
@@ -158,6 +164,23 @@ fn hart_notes((pid, hart): (u32, &Registers)) -> Vec<u8> {
         note("HARTBREAK", NT_HARTBREAK_HART, &words(&rest)),
     ]
     .concat()
+}
+
+/// The registers in those notes. Without this, gdb goes by the kernel's ABI. Linux's is soft-float,
+/// so gdb would expect no FP registers, and warn of the size of `.reg2`, its name for `NT_FPREGSET`.
+fn target_description() -> String {
+    let bank = |prefix, kind| {
+        let register =
+            |index| format!(r#"<reg name="{prefix}{index}" bitsize="64" type="{kind}"/>"#);
+        String::from_iter((0..32).map(register))
+    };
+    let (general, float) = (bank("x", "int"), bank("f", "ieee_double"));
+    format!(
+        r#"<target><architecture>riscv:rv64</architecture>
+<feature name="org.gnu.gdb.riscv.cpu">{general}<reg name="pc" bitsize="64"/></feature>
+<feature name="org.gnu.gdb.riscv.fpu">{float}<reg name="fcsr" bitsize="32"/></feature>
+</target>"#
+    )
 }
 
 fn note(name: &str, kind: u32, data: &[u8]) -> Vec<u8> {

@@ -103,6 +103,16 @@ fn memory_is_there_by_physical_and_by_the_kernels_virtual_addresses() {
 }
 
 #[test]
+fn crash_can_take_it_for_a_complete_kdump_file() {
+    let core = Guest::new().dump(&[hart(SATP)]);
+    let header = FileHeader64::<LE>::parse(&*core.0).unwrap();
+    assert_eq!(
+        (header.e_flags(LE) & 1, core.segments()[1].p_align(LE)),
+        (0, 0)
+    );
+}
+
+#[test]
 fn tables_that_loop_or_never_end_only_cut_the_list_short() {
     for leaves in [0, LEAF] {
         let guest = Guest::new();

@@ -153,14 +153,24 @@ pub fn u_boot() -> Result<PathBuf> {
 /// A folder with the `vmlinux` of the stable kernel, and a riscv64 root with `crash` to read it.
 /// The download is a gigabyte.
 pub fn debug_info() -> Result<PathBuf> {
+    // An emulated crash takes many minutes to start without an index of the debugging information,
+    // and with the assembler's 100,000 labels, which it hashes in quadratic time.
+    const INDEX: &str = "gdb -nx -batch -ex 'save gdb-index .' vmlinux && \
+                         riscv64-linux-gnu-objcopy --add-section .gdb_index=vmlinux.gdb-index \
+                         --wildcard -N '$*' -N '*.L*' vmlinux vmlinux-indexed";
     let version = version(&Kernel::Stable.files()?)?;
-    cache::entry("debug-info", (STABLE, &version), |dir| {
+    cache::entry("debug-info", (STABLE, &version, INDEX), |dir| {
         let archive = Archive::open(STABLE, "riscv64")?;
         archive.unpack_with_dependencies(&["crash"], dir)?;
         let package = format!("linux-image-{version}-dbg");
         let path = format!("./usr/lib/debug/boot/vmlinux-{version}");
         let unpacked = archive.unpack_file(&package, &path, &dir.join("vmlinux"));
-        unpacked.context("if Debian has replaced this kernel, delete the cache")
+        unpacked.context("if Debian has replaced this kernel, delete the cache")?;
+        system::install(&["binutils-riscv64-linux-gnu", "gdb"])?;
+        Command::new("sh")
+            .args(["-c", INDEX])
+            .current_dir(dir)
+            .run()
     })
 }
 
