@@ -92,10 +92,24 @@ fn check_unused(file: &File, allowed: Option<Use>) -> Result<(), Problem> {
 fn loop_device(file: &Metadata) -> Option<String> {
     fs::read_dir("/sys/block").ok()?.find_map(|device| {
         let device = device.ok()?;
-        let backing = fs::read_to_string(device.path().join("loop/backing_file")).ok()?;
-        let backing = fs::metadata(backing.strip_suffix('\n')?).ok()?;
+        let backing = backing_file(&device.path())?.metadata().ok()?;
         is_same(&backing, file).then(|| device.file_name().display().to_string())
     })
+}
+
+/// The file behind the loop device that has this folder in sysfs.
+fn backing_file(device: &Path) -> Option<PathBuf> {
+    let line = fs::read_to_string(device.join("loop/backing_file")).ok()?;
+    Some(line.strip_suffix('\n')?.into())
+}
+
+/// Whether a block device is a loop device over a VM's log, or a partition of one.
+pub fn is_backed_by_log(device: &Metadata) -> bool {
+    let (major, minor) = (libc::major(device.rdev()), libc::minor(device.rdev()));
+    let folder = PathBuf::from(format!("/sys/dev/block/{major}:{minor}"));
+    let backing = backing_file(&folder).or_else(|| backing_file(&folder.join("..")));
+    let purpose = |path| file_lock::other_use(&File::open(path).ok()?, None).ok()?;
+    backing.and_then(purpose) == Some(Use::Log)
 }
 
 fn is_same(one: &Metadata, other: &Metadata) -> bool {

@@ -189,4 +189,14 @@ mod as_root {
         // The device goes once the VM has closed it.
         folder.sh(&format!("losetup -d {device}")).success();
     }
+
+    #[test]
+    fn a_log_cannot_be_attached_through_a_loop_device() {
+        let folder = Folder::new();
+        folder.sh("truncate -s 4096 log").success();
+        let _vm = folder.start("--trace log");
+        let attach = "device=$(losetup -f); losetup $device log; trap 'losetup -d $device' EXIT
+            hartbreak run --disk $device";
+        folder.sh(attach).failure(&["log of a running VM"]);
+    }
 }

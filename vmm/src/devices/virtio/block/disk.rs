@@ -13,6 +13,7 @@ use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 
 use crate::devices::virtio::buffers::Buffers;
 use crate::file_lock::{self, Use};
+use crate::output_file;
 
 /// Formats that a guest would take for a raw disk and ruin: an offset, a magic, and the name
 /// that `qemu-img` knows.
@@ -122,6 +123,9 @@ impl Disk {
         let kind = file.metadata()?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
             return Err(DiskError::Kind);
+        }
+        if kind.is_block_device() && output_file::is_backed_by_log(&file.metadata()?) {
+            return Err(DiskError::InUseAs(Use::Log));
         }
         if !file_lock::lock_disk(&file, *read_only)? {
             return Err(match file_lock::other_use(&file, None)? {
