@@ -69,6 +69,10 @@ mod on_server {
     #[test]
     fn gdb_shows_each_harts_registers_and_memory() {
         let (slot, kernel) = (Slot::new(), files::guest("survivor"));
+        // Linux is built for the soft-float ABI, from which gdb would conclude that there is no FPU.
+        let mut elf = std::fs::read(&kernel).unwrap();
+        elf[E_FLAGS] &= !FLOAT_ABI;
+        std::fs::write(slot.beside("soft-float"), elf).unwrap();
         let mut vm = Vm::start(&["--kernel", &kernel, "--cpus", "6"]);
         vm.wait_for("ready");
         vm.cli(&["dump", &slot.path()]).success();
@@ -83,10 +87,6 @@ mod on_server {
             "p/d $tp",
             "info symbol $sp",
         ];
-        // Linux is built for the soft-float ABI, from which gdb would conclude that there is no FPU.
-        let mut elf = std::fs::read(&kernel).unwrap();
-        elf[E_FLAGS] &= !FLOAT_ABI;
-        std::fs::write(slot.beside("soft-float"), elf).unwrap();
         let shown = gdb(&slot.beside("soft-float"), &slot.path(), &commands);
         // The second pattern of hart 1, and the stack of a handler on hart 2.
         for text in [
