@@ -137,8 +137,9 @@ fn remap(
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         checked(libc::mremap(new, length, length, flags, place))
     });
-    // SAFETY: a mapping that has not moved is still ours alone, and is not used again.
-    moved
-        .map(drop)
-        .inspect_err(|_| _ = unsafe { libc::munmap(new, length) })
+    if moved.is_err() {
+        // SAFETY: a mapping that has not moved is still ours alone, and is not used again.
+        unsafe { libc::munmap(new, length) };
+    }
+    moved.map(drop)
 }

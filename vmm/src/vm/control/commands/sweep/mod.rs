@@ -3,20 +3,19 @@
 //! All instructions that are still waiting carry a breakpoint, so the guest chooses the order and
 //! those that never run share one wait. At a hit all are lifted, and the guest takes the event and
 //! goes on at full speed. [`trials`] decides what a failure means.
-//!
-//! However a sweep ends, it goes through [`Sweep::end`], and replies once its [`checkpoint`] is gone.
+//! [`checkpoint`] is the way back after one, and [`ending`] leaves the VM in order.
 
 mod checkpoint;
+mod ending;
 mod trials;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use vsbi::sse::Obstacle;
-
 use super::exact::{Aim, WAS_RESET};
-use super::inject::{describe, parse_timeout};
-use super::{Answer, Result, value};
+use super::inject::parse_timeout;
+use super::{Answer, Result};
+use crate::instruction;
 use crate::paging::Unmapped;
 use crate::qmp::Error;
 use crate::qmp::exact::{self, CodeRange, Finding, Swept, Verdict};
@@ -26,7 +25,6 @@ use crate::vm::control::lifecycle::RunState;
 use crate::vm::control::meter::Meter;
 use crate::vm::debug::{self, News, Session};
 use crate::vm::reports::Report;
-use crate::{instruction, log};
 use checkpoint::Checkpoint;
 use trials::{End, Trials};
 
@@ -296,114 +294,20 @@ impl Sweep {
         Ok(())
     }
 
-    fn cut_short(&mut self, why: String) {
-        if let Ok(reply) = &mut self.reply {
-            match &mut reply.cut_short {
-                None => reply.cut_short = Some(why),
-                Some(earlier) if earlier.ends_with(&why) => {}
-                Some(earlier) => *earlier += &format!("; {why}"),
-            }
-        }
-    }
-
-    /// Ends the sweep before its time. A guest that has taken an event may have come to harm.
-    fn abort(&mut self, control: &mut Control, why: String) {
-        self.cut_short(why);
-        let spoilt = self.trials.current.has_injected() || self.halt.is_some();
-        self.end(control, spoilt);
-    }
-
-    /// Ends the trials, and holds the VM for the checkpoint's release. A guest that is `spoilt` or
-    /// was paused goes back to the snapshot, unless it has been reset.
-    fn end(&mut self, control: &mut Control, spoilt: bool) {
-        let obstacle = self.obstacle(control).or(self.last_miss.take());
-        if let Ok(reply) = &mut self.reply {
-            reply.obstacle = obstacle;
-        }
-        let was_paused = self.checkpoint.was_paused;
-        let mut leave = || {
-            control.hold()?;
-            self.session.arm([]);
-            was_paused.then(|| control.stop()).transpose()?;
-            match (spoilt || was_paused) && self.reply.is_ok() && control.ending.is_none() {
-                true => self.roll_back(control),
-                false => Ok(()),
-            }
-        };
-        if let Err(error) = leave() {
-            self.cut_short(error.desc);
-        }
-        self.trials.abandon();
-        self.enter(Stage::Releasing);
-    }
-
-    /// What keeps every hart in question from taking the event, wherever it is in its code.
-    fn obstacle(&self, control: &Control) -> Option<String> {
-        let harts = (0..control.machine.hart_count()).filter(|&hart| self.aim.allows(hart));
-        let obstacle = |hart| (self.session.shared.sse.obstacle(self.aim.event, hart)).ok()?;
-        let obstacles: Vec<_> = harts.map(obstacle).collect::<Option<_>>()?;
-        let telling = (obstacles.into_iter()).min_by_key(|&each| each == Obstacle::HartStopped);
-        telling.map(|obstacle| describe(obstacle).1)
-    }
-
     /// What is due at a tick, until the sweep ends.
     fn step(&mut self, control: &mut Control) -> Result<()> {
         if self.meter.cancelled {
             return Err(Error::new("it was cancelled"));
         }
         if self.stage == Stage::Capturing {
-            let is_complete = self.checkpoint.advance(control)?;
-            return is_complete
-                .then(|| self.begin_trial(control))
-                .unwrap_or(Ok(()));
+            if self.checkpoint.advance(control)? {
+                self.begin_trial(control)?;
+            }
+            return Ok(());
         }
         self.checkpoint.check_memory()?;
         self.on_tick(control)
             .map_or(Ok(()), |end| self.advance(control, end))
-    }
-
-    /// Takes the checkpoint's release further, and replies when that is done or the VM is ending.
-    fn release(&mut self, control: &mut Control) -> Outcome {
-        if control.ending.is_none() {
-            let released = match self.checkpoint.release(control) {
-                Ok(false) => return None,
-                released => released.and_then(|_| control.release_hold()),
-            };
-            if let Err(error) = released {
-                self.cut_short(error.desc);
-            }
-        }
-        if let Some(report) = self.halt.take() {
-            self.session.shared.reports().send(report);
-        }
-        let swept = std::mem::replace(&mut self.reply, Ok(Swept::default())).map(|reply| Swept {
-            instructions: std::mem::take(&mut self.trials.findings),
-            rollbacks: self.checkpoint.rollbacks,
-            ..reply
-        });
-        if let (false, Ok(swept)) = (self.has_client, &swept) {
-            let facts = Vec::from_iter(
-                swept
-                    .cut_short
-                    .clone()
-                    .into_iter()
-                    .chain(swept.rollback_note()),
-            );
-            log::warn(format_args!(
-                "a sweep's client has left: {}",
-                facts.join("; ")
-            ));
-        }
-        Some(swept.and_then(value))
-    }
-
-    /// A step that fails ends the sweep. One that has ended the VM replies while it still can.
-    fn after(&mut self, control: &mut Control, step: Result<()>) -> Outcome {
-        if let Err(error) = step {
-            self.abort(control, error.desc);
-        }
-        let is_last_chance = self.stage == Stage::Releasing && control.ending.is_some();
-        is_last_chance.then(|| self.release(control))?
     }
 }
 
