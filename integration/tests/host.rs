@@ -27,9 +27,11 @@ mod on_every_profile {
         if profile == "native" {
             not_run("a real machine has no profile");
         }
-        for extension in ["ssaia", "sstc", "sscofpmf"] {
+        for extension in ["sstc", "sscofpmf"] {
             assert_eq!(has_extension(extension), profile != "plain", "{extension}");
         }
+        let has_aia = matches!(&*profile, "server" | "rich");
+        assert_eq!(has_extension("ssaia"), has_aia);
         assert_eq!(has_extension("zacas"), profile == "rich");
     }
 }

@@ -49,6 +49,11 @@ pub const fn ras_base(ram_end: u64) -> u64 {
     ram_end - PAGE_SIZE
 }
 
+/// The threshold of a hart's supervisor context in our PLIC.
+pub const fn plic_threshold(hart: usize) -> u64 {
+    PLIC_BASE + 0x20_0000 + (2 * hart as u64 + 1) * PAGE_SIZE
+}
+
 /// The registers of a virtio-mmio slot.
 pub const fn virtio_base(slot: u32) -> u64 {
     VIRTIO_BASE + slot as u64 * PAGE_SIZE

@@ -6,13 +6,13 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
+use std::mem;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
-use std::{mem, thread};
 
-use crate::sync::{lock, poll, wait_while};
+use crate::sync::{lock, poll, spawn, wait_while};
 
 /// The backlog at which writers should hold off.
 const FULL: usize = 256 << 10;
@@ -68,8 +68,7 @@ impl Output {
         state.unwritten = state.unwritten.saturating_add(bytes.len());
         if !mem::replace(&mut state.started, true) {
             let shared = Arc::clone(&self.0);
-            let builder = thread::Builder::new().name("output".into());
-            state.error = builder.spawn(move || shared.drain()).err();
+            state.error = spawn("output", move || shared.drain()).err();
         }
         if state.error.is_some() {
             return;

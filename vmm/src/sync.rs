@@ -3,7 +3,11 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 pub use std::sync::atomic;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::Thread;
 use std::time::Duration;
+
+use rustix::process::getpid;
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 /// Locks a mutex.
 #[inline]
@@ -27,6 +31,16 @@ pub fn wait_while<'a, T>(
             .wait_while(guard, condition)
             .unwrap_or_else(PoisonError::into_inner),
     }
+}
+
+/// Starts a helper thread on the main thread's CPUs. A hart that starts it may be pinned to one.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<Thread> {
+    let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
+        // If this fails, the thread merely stays where its parent was.
+        let _ = sched_getaffinity(Some(getpid())).and_then(|cpus| sched_setaffinity(None, &cpus));
+        body();
+    });
+    Ok(thread?.thread().clone())
 }
 
 /// Whether `fd` becomes ready for `events`, or fails, within `milliseconds` (-1: no limit).

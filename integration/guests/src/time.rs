@@ -52,7 +52,7 @@ pub fn wait_for_interrupt(interrupts: u64) {
 pub fn sleep(nanoseconds: u64) {
     let end = csr!(time) + (nanoseconds << 16) / TICK.load(Relaxed);
     while csr!(time) < end {
-        // With Sstc, KVM loses a deadline set by SBI call if the host switches threads just then.
+        // Without the bridge, KVM loses a deadline set by SBI call if the host switches threads just then.
         if SSTC.load(Relaxed) {
             csr!(csrw stimecmp, end);
         } else {

@@ -39,8 +39,18 @@ impl Guest {
     /// Makes an initramfs that loads `modules` and what they need, runs the shell commands of
     /// `job`, and then serves [`Shell`].
     pub fn new(modules: &[&str], job: &str) -> Self {
+        Self::with_programs(modules, &[], job)
+    }
+
+    /// The same, with some of the host's programs and their libraries, at their own paths.
+    pub fn with_programs(modules: &[&str], programs: &[&str], job: &str) -> Self {
         let guest = Self(temp_dir());
         let tree = guest.tree("initramfs", job);
+        for program in programs {
+            on_host(&format!(
+                "cp -L --parents {program} $(LD_TRACE_LOADED_OBJECTS=1 {program} | grep -o '/[^ ]*') {tree}"
+            ));
+        }
         if !modules.is_empty() {
             let (root, version) = (files::linux_root(), files::linux_version());
             let modules = modules.join(" ");

@@ -45,7 +45,7 @@ fn replug(vm: &mut Vm, harts: usize) {
 }
 
 /// From the network to an ext4 root, and after a reboot back again.
-fn whole_life(harts: usize) {
+fn whole_life(harts: usize, bytes: usize) {
     let network = Network::enter();
     let guest = Guest::new(&[DISK, NET, &["ext4"]].concat(), "");
     let (root, net) = (
@@ -56,7 +56,7 @@ fn whole_life(harts: usize) {
         "disk_root=/dev/vda",
         &["--cpus", &harts.to_string(), "--disk", &root, "--net", &net],
     );
-    let data = pattern(100_000_000);
+    let data = pattern(bytes);
 
     vm.ready();
     assert_eq!(vm.sh("nproc"), harts.to_string());
@@ -159,6 +159,18 @@ fn eight_harts() {
     );
 }
 
+/// Counted mode has one CPU, where no hart can miss an interrupt by moving to another.
+mod on_server {
+    mod on_both_kernels {
+        mod as_root {
+            #[test]
+            fn four_harts_move_8_mb_by_the_wall_clock() {
+                crate::debian::whole_life(4, 8_000_000);
+            }
+        }
+    }
+}
+
 mod counted {
     #[test]
     fn one_hart_knows_the_date_takes_a_paste_and_keeps_what_it_flushed() {
@@ -173,7 +185,7 @@ mod counted {
     mod as_root {
         #[test]
         fn four_harts_move_100_mb_over_net_and_disk_across_a_reboot() {
-            crate::debian::whole_life(4);
+            crate::debian::whole_life(4, 100_000_000);
         }
     }
 }
@@ -193,7 +205,9 @@ mod long {
     mod as_root {
         #[test]
         fn one_four_and_eight_harts_move_100_mb() {
-            [1, 4, 8].into_iter().for_each(crate::debian::whole_life);
+            for harts in [1, 4, 8] {
+                crate::debian::whole_life(harts, 100_000_000);
+            }
         }
     }
 

@@ -25,7 +25,8 @@ fn a_guest_that_may_use_kvms_pmu_is_refused() {
         // KVM has no PMU to offer here.
         outcome.success();
     } else {
-        outcome.failure(&["--disable-ext pmu"]);
+        let refusal = outcome.failure(&["bridge install"]);
+        assert!(!refusal.stderr.contains("--disable-ext"), "{refusal}");
         assert_eq!(fs::read_dir(slot.beside("")).unwrap().count(), 0);
         slot.put(&mut Vm::start(&[
             "--kernel",

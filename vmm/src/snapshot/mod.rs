@@ -36,7 +36,7 @@ pub enum Error {
     #[error("this host is unfit: {0}; restore it on a host like the one that saved it")]
     Unfit(String),
     #[error(
-        "its guest uses standard SSE, which this host does not offer; run `hartbreak bridge install` as root"
+        "its guest uses standard SSE or the legacy console, which this host does not offer; run `hartbreak bridge install` as root"
     )]
     NoBridge,
     #[error(

@@ -51,9 +51,10 @@ pub struct SavedNet {
 
 impl Shape {
     /// The disks are left for [`stamp_disks`], which may have to wait for them.
-    pub fn of(options: &RunOptions, has_aia: bool) -> Self {
+    pub fn of(options: &RunOptions, has_aia: bool, has_kvm_pmu: bool) -> Self {
         // The guest has found these missing, so a host that has them must keep them from it.
-        let missing = ["kvm-pmu"].into_iter().chain((!has_aia).then_some("aia"));
+        let missing = [("kvm-pmu", has_kvm_pmu), ("aia", has_aia)].into_iter();
+        let missing = missing.filter_map(|(name, has)| (!has).then_some(name));
         let missing = missing.filter(|name| !options.disables(name));
         let net = |net: &NetOption| SavedNet {
             tap: net.tap.clone(),

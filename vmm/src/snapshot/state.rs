@@ -53,6 +53,9 @@ pub struct HartState {
     /// Whether it has asked for SSE by the standard ID, and got it through the bridge.
     pub used_bridge: bool,
     pub pmu: vsbi::pmu::Saved,
+    /// All that KVM's own PMU holds while no counter is in use.
+    #[serde(default)]
+    pub kvm_pmu_snapshot_page: Option<u64>,
 }
 
 /// The registers of an APLIC and its IMSICs, named as in the AIA specification.

@@ -37,9 +37,9 @@ fn try_kvm() -> Result<(Instance, usize), Error> {
     ram.memory
         .write_obj(PROGRAM, GuestAddress(RAM_BASE))
         .map_err(|_| broken("could not be loaded"))?;
-    let (instance, mut vcpus) = Instance::new(&kvm, &ram, 1, &[])?;
+    let (instance, mut vcpus) = Instance::new(&kvm, &ram, 1, &[], false)?;
     vcpus[0].set(RegId::PC, RAM_BASE)?;
-    match vcpus[0].run([0; 3])? {
+    match vcpus[0].run(None)? {
         Exit::Sbi => Ok((instance, kvm.get_max_vcpus())),
         exit => Err(broken(&format!("ended with {exit:?}"))),
     }
@@ -65,6 +65,10 @@ fn findings(instance: &Instance, most_harts: usize) -> Vec<String> {
         .map(|aia| aia.is_accelerated().unwrap_or(false))
     {
         Some(true) => has_it("AIA", "with the hardware's guest interrupt files"),
+        Some(false) if !kvm::Aia::wakes_on_guest_files() => has_it(
+            "AIA",
+            "emulated by KVM, which needs Linux 6.16 to use guest interrupt files safely",
+        ),
         Some(false) => has_it(
             "AIA",
             "emulated by KVM, as the hardware has no guest interrupt files",
@@ -78,6 +82,17 @@ fn findings(instance: &Instance, most_harts: usize) -> Vec<String> {
     let extension = |name, use_, cost| match has(name) {
         true => has_it(name, use_),
         false => lack(name, cost, hardware),
+    };
+    let sscofpmf = match instance.has_kvm_pmu && !has("Sscofpmf") {
+        true => has_it(
+            "Sscofpmf",
+            "counters can interrupt; without AIA, KVM hides that from guests, which sample through SSE",
+        ),
+        false => extension(
+            "Sscofpmf",
+            "counters can interrupt",
+            "Counters cannot interrupt, so guests can sample only on a timer's estimate of cycles.",
+        ),
     };
     let perf = match probe_perf() {
         Ok(()) => has_it("perf", "overflows come from the hardware's counters"),
@@ -101,21 +116,20 @@ fn findings(instance: &Instance, most_harts: usize) -> Vec<String> {
             "guests set their timers without leaving the guest",
             "Setting a timer costs a guest an SBI call into KVM.",
         ),
-        extension(
-            "Sscofpmf",
-            "counters can interrupt",
-            "Counters cannot interrupt, so guests can sample only on a timer's estimate of cycles.",
-        ),
+        sscofpmf,
         perf,
         has_it(
             "alias",
             "guests that know Hartbreak's extension IDs get SSE",
         ),
         match super::bridge::status() {
-            (_, true) => has_it("bridge", "unmodified guests get standard SSE"),
+            (_, true) => has_it(
+                "bridge",
+                "unmodified guests get standard SSE and the legacy SBI console",
+            ),
             (advice, false) => lack(
                 "bridge",
-                "Unmodified guests get no SSE, and each event costs more.",
+                "Unmodified guests get no SSE and no legacy SBI console, and each event costs more.",
                 advice,
             ),
         },

@@ -18,17 +18,23 @@ pub struct Instance {
     pub aia: Option<Aia>,
     pub platform: Platform,
     pub marker: Marker,
+    pub has_kvm_pmu: bool,
+    /// A started hart would find `scounteren` zeroed, and Linux would not set it.
+    pub starts_lose_scounteren: bool,
     external: Vec<ExternalInterrupt>,
     acks: Mutex<Option<Acks>>,
 }
 
 impl Instance {
     /// `hidden` names the extensions that KVM is to keep from the guest, or `aia` for its controller.
+    /// With `watch_starts`, the guest gets our PLIC if only that would tell us of a hart's start in
+    /// time to mend `scounteren`.
     pub fn new(
         kvm: &Kvm,
         ram: &Ram,
         harts: usize,
         hidden: &[&str],
+        watch_starts: bool,
     ) -> Result<(Self, Vec<Vcpu>), kvm::Error> {
         let vm = kvm::create_vm(kvm)?;
         // SAFETY: RAM is never unmapped, and we access it only as guest memory.
@@ -44,23 +50,25 @@ impl Instance {
         }
 
         let isa = extensions::isa(&vcpus[0])?;
-        let aia =
-            (isa.contains(&"ssaia") && !hidden.contains(&"aia") && Aia::is_offered(&vm, harts))
-                .then(|| Aia::new(&vm, harts))
-                .transpose()?;
-        let marker = if aia.is_some() {
-            Marker::UnusedCsr
-        } else {
-            Marker::StealTimePage
+        let has_kvm_pmu = extensions::offers_pmu(&vcpus[0]);
+        // Linux's driver for that PMU sets the CSR.
+        let starts_lose_scounteren = harts > 1 && vcpus[0].zeroes_scounteren && !has_kvm_pmu;
+        let wants_plic = hidden.contains(&"aia") || watch_starts && starts_lose_scounteren;
+        let aia = (isa.contains(&"ssaia") && !wants_plic && Aia::is_offered(&vm, harts))
+            .then(|| Aia::new(&vm, harts))
+            .transpose()?;
+        let marker = match aia {
+            _ if harts == 1 => Marker::Needless,
+            Some(_) => Marker::UnusedCsr,
+            None => Marker::StealTimePage,
         };
         if marker == Marker::StealTimePage {
             map_spare_page(&vm, ram)?;
         }
         for vcpu in &vcpus {
-            extensions::enable_defaults(vcpu, &isa)?;
+            extensions::enable_defaults(vcpu);
             marker.place(vcpu)?;
         }
-
         let platform = describe(&vcpus[0], harts, isa, aia.as_ref())?;
         let external = vcpus.iter().map(Vcpu::external_interrupt).collect();
         Ok((
@@ -69,6 +77,8 @@ impl Instance {
                 aia,
                 platform,
                 marker,
+                has_kvm_pmu,
+                starts_lose_scounteren,
                 external,
                 acks: Mutex::default(),
             },
@@ -80,7 +90,7 @@ impl Instance {
     pub fn show_spare_page(&self, ram: &Ram) -> Result<(), kvm::Error> {
         match self.marker {
             Marker::StealTimePage => Ok(()),
-            Marker::UnusedCsr => map_spare_page(&self.vm, ram),
+            Marker::UnusedCsr | Marker::Needless => map_spare_page(&self.vm, ram),
         }
     }
 
@@ -108,8 +118,10 @@ fn map_spare_page(vm: &VmFd, ram: &Ram) -> Result<(), kvm::Error> {
     unsafe { kvm::map_memory(vm, 1, guest, host, layout::PAGE_SIZE) }
 }
 
-/// Points the first hart at a loaded kernel, with the arguments that firmware would pass.
+/// Points the first hart at a loaded kernel, in the state that OpenSBI would leave it in.
 pub fn aim(boot_hart: &Vcpu, loaded: &Loaded) -> Result<(), kvm::Error> {
+    boot_hart.open_user_access()?;
+    boot_hart.set(RegId::SSTATUS, super::hart::SSTATUS_FS)?;
     boot_hart.set(RegId::PC, loaded.entry)?;
     boot_hart.set(RegId::A1, loaded.fdt)
 }

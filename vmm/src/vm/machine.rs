@@ -9,7 +9,7 @@ use vsbi::sse::Sse;
 
 use super::Error;
 use super::bridge::Lease;
-use super::debug::Breakpoints;
+use super::debug::{Breakpoints, flush_instruction_caches};
 use super::hart::{self, Hart};
 use super::instance::{self, Current, Instance};
 use super::kvm::{self, RegId, Vcpu};
@@ -49,7 +49,8 @@ impl<'a> Machine<'a> {
             make_room_for(&kvm, harts)?;
         }
         let ram = Ram::new(options.memory).map_err(|error| Error::Memory(options.memory, error))?;
-        let (instance, vcpus) = new_instance(&kvm, &ram, options)?;
+        let bridge = Lease::take();
+        let (instance, vcpus) = new_instance(&kvm, &ram, options, bridge.is_some())?;
         let plic = instance.aia.is_none();
         let instance = Arc::new(Current::new(instance));
 
@@ -83,7 +84,8 @@ impl<'a> Machine<'a> {
             ram,
             devices,
             offers_sse,
-            bridge: offers_sse.then(Lease::take).flatten(),
+            bridge,
+            offers_legacy: !options.disables("legacy"),
             offers_pmu: !options.disables("pmu"),
         });
         let machine = Self {
@@ -127,6 +129,9 @@ impl<'a> Machine<'a> {
             self.paused_at = Some(vcpus[0].get(RegId::TIME)?);
             self.shared.devices.pause();
         }
+        if !paused {
+            flush_instruction_caches();
+        }
         // The first hart comes last, as it may ask after any of the others at once.
         for (index, vcpu) in vcpus.into_iter().enumerate().rev() {
             let shared = self.shared.clone();
@@ -167,6 +172,8 @@ impl<'a> Machine<'a> {
             self.shared.on_hart(0, move |hart| {
                 hart.registers.settled()?.set(RegId::TIME, time)
             })?;
+            // A reboot, a restore or a roll-back may have written code, and a guest's entry has no fence.
+            flush_instruction_caches();
             self.shared.devices.resume();
             self.resume_harts();
         }
@@ -200,7 +207,8 @@ impl<'a> Machine<'a> {
         } = &*self.shared;
         self.shared.breakpoints.lift_all();
         devices.reset();
-        let (instance, vcpus) = new_instance(&self.kvm, ram, self.options)?;
+        let (instance, vcpus) =
+            new_instance(&self.kvm, ram, self.options, self.shared.is_bridged())?;
         instance.connect(devices)?;
         prepare(self, &instance, &vcpus)?;
         self.paused_at = Some(vcpus[0].get(RegId::TIME)?);
@@ -254,6 +262,7 @@ fn new_instance(
     kvm: &Kvm,
     ram: &Ram,
     options: &RunOptions,
+    is_bridged: bool,
 ) -> Result<(Instance, Vec<Vcpu>), kvm::Error> {
     // SSE is ours, and KVM knows nothing of it.
     let hidden: Vec<_> = options
@@ -265,7 +274,9 @@ fn new_instance(
         // The built-in guest counts through the alias, and this lets it be saved.
         .chain(options.runs_built_in().then_some("pmu"))
         .collect();
-    Instance::new(kvm, ram, options.cpus.get(), &hidden)
+    // A restored guest keeps its interrupt controller, and the built-in one needs no `scounteren`.
+    let watch_starts = !is_bridged && options.restore.is_none() && !options.runs_built_in();
+    Instance::new(kvm, ram, options.cpus.get(), &hidden, watch_starts)
 }
 
 /// Loads the kernel into a new instance, and returns the device tree.

@@ -57,10 +57,14 @@ pub enum Error {
     #[error(transparent)]
     Saved(#[from] crate::snapshot::Error),
     #[error(
-        "the guest may be using KVM's own PMU, whose state cannot be saved; start the VM with \
-         --disable-ext pmu, or with --disable-ext kvm-pmu to keep the PMU alias"
+        "the guest may be using KVM's own PMU, which only the bridge lets us see; run \
+         `hartbreak bridge install` as root, and start the VM again"
     )]
     KvmPmu,
+    #[error(
+        "hart {0} is using a counter of KVM's own PMU, which cannot be saved; try again when the guest's perf has ended"
+    )]
+    CounterInUse(usize),
     #[error("cannot enter the sandbox: {0}; it needs a kernel with seccomp, or --no-sandbox")]
     Sandbox(io::Error),
     #[error("cannot {0}: {1}")]

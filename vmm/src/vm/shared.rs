@@ -27,6 +27,7 @@ pub struct Shared {
     pub breakpoints: Breakpoints,
     pub offers_sse: bool,
     pub offers_pmu: bool,
+    pub offers_legacy: bool,
     /// Held for the life of the VM, if the bridge was installed at its start.
     pub bridge: Option<Lease>,
 }

@@ -18,6 +18,8 @@ pub enum Profile {
     Plain,
     /// The server with V, Zacas and Zabha
     Rich,
+    /// Sstc and Sscofpmf, but no AIA
+    Plic,
 }
 
 impl Profile {
@@ -26,6 +28,7 @@ impl Profile {
             Self::Server => "server",
             Self::Plain => "plain",
             Self::Rich => "rich",
+            Self::Plic => "plic",
         }
     }
 
@@ -34,6 +37,7 @@ impl Profile {
         match self {
             Self::Server => (AIA, "rv64,h=true,sscofpmf=true"),
             Self::Plain => ("virt", "rv64,h=true,sstc=false"),
+            Self::Plic => ("virt", "rv64,h=true,sscofpmf=true"),
             Self::Rich => (
                 AIA,
                 "rv64,h=true,sscofpmf=true,v=true,zacas=true,zabha=true",

@@ -39,6 +39,9 @@ pub struct Host {
     /// The host's Linux
     #[arg(long, value_enum, default_value_t)]
     pub kernel: Kernel,
+    /// The Linux that tests take as their guest.
+    #[arg(skip)]
+    pub guest: Kernel,
     /// Leave the bridge out of an emulated host
     #[arg(long = "no-bridge", action = ArgAction::SetFalse)]
     pub bridge: bool,
@@ -106,6 +109,9 @@ impl Host {
         let mut label = self.profile().to_owned();
         if self.kernel == Kernel::Unstable {
             label += ", Linux 7";
+        }
+        if self.guest == Kernel::Unstable {
+            label += ", guest 7";
         }
         if self.machine.counted {
             label += ", counted";
@@ -208,7 +214,7 @@ impl Host {
             quote(parts::python_path()?)?,
             u8::from(self.machine.counted),
             u8::from(self.bridge),
-            quote(Kernel::Stable.files()?)?,
+            quote(self.guest.files()?)?,
             quote(parts::root()?)?,
             quote(parts::u_boot()?)?,
         ))

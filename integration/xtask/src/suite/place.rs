@@ -1,5 +1,9 @@
 //! Reads from a test's module path where it wants to run.
 
+use std::iter::repeat;
+
+use clap::ValueEnum;
+
 use crate::host::parts::Kernel;
 use crate::host::{self, Host, Machine, Profile};
 use crate::system;
@@ -46,8 +50,9 @@ pub fn places(path: &str, kind: Kind) -> Vec<Place> {
         return vec![Place::Outside];
     }
     let profiles: &[Profile] = match kind {
-        _ if within("on_every_profile") => &[Profile::Server, Profile::Plain, Profile::Rich],
+        _ if within("on_every_profile") => Profile::value_variants(),
         _ if within("on_plain") => &[Profile::Plain],
+        _ if within("on_plic") => &[Profile::Plic],
         _ if within("on_rich") => &[Profile::Rich],
         _ if within("on_server") => &[Profile::Server],
         Kind::Test => &[Profile::Server, Profile::Plain],
@@ -63,6 +68,10 @@ pub fn places(path: &str, kind: Kind) -> Vec<Place> {
         () if within("on_linux7") => &[Kernel::Unstable],
         () => &[Kernel::Stable],
     };
+    let guests: &[Kernel] = match () {
+        () if within("with_both_guests") => &[Kernel::Stable, Kernel::Unstable],
+        () => &[Kernel::Stable],
+    };
     let bridges: &[bool] = match () {
         () if within("with_and_without_bridge") => &[false, true],
         () => &[within("bridged")],
@@ -70,7 +79,7 @@ pub fn places(path: &str, kind: Kind) -> Vec<Place> {
     let mut places = Vec::new();
     for &profile in profiles {
         for &counted in clocks {
-            for &kernel in kernels {
+            for (&kernel, &guest) in kernels.iter().flat_map(|host| repeat(host).zip(guests)) {
                 let machine = Machine {
                     profile,
                     counted,
@@ -82,6 +91,7 @@ pub fn places(path: &str, kind: Kind) -> Vec<Place> {
                     Place::On(Host {
                         machine,
                         kernel,
+                        guest,
                         bridge,
                     })
                 }));

@@ -23,7 +23,7 @@ static const word *(*const rdonly_cast)(word address, word type) = (void *)0x7ea
 
 // Filled in by the installer (see settings.rs), the offsets from the running kernel's BTF.
 const volatile struct settings {
-    word key, call_signal, overflow_signal, type_of_words;
+    word key, call_signal, overflow_signal, kick_signal, type_of_words;
     word task_notifier, task_signals, task_sleeps, task_preemptions;
     word trap_cause;
     word vcpu_notifier, vcpu_a0, vcpu_pc, vcpu_mode, vcpu_sstatus, vcpu_sepc;
@@ -39,8 +39,12 @@ INLINE fitted fit(void) {
 
 enum { A0, A1, A2, A3, A4, A5, A6, A7 };
 enum { FIRST_ARGUMENT = 10, SYS_IOCTL = 29, KVM_RUN = 0xae80, KVM_EXIT_MMIO = 6 };
-enum { ECALL_FROM_GUEST = 10, SSE = 0x535345, HSM = 0x48534d, BASE = 0x10, EXPERIMENTAL = 8 };
-enum { HART_START = 0, HART_STOP = 1, BASE_PROBE = 3, SIGNAL_TRIES = 4096 };
+enum { ECALL_FROM_GUEST = 10, EXPERIMENTAL = 8, SIGNAL_TRIES = 4096 };
+enum { BASE = 0x10, HSM = 0x48534d, PMU = 0x504d55, SSE = 0x535345, TIME = 0x54494d45 };
+enum { LEGACY_PUTCHAR = 1, LEGACY_GETCHAR = 2, LEGACY_SHUTDOWN = 8 };
+enum { BASE_PROBE = 3, HART_STOP = 1, SET_TIMER = 0 };
+enum { PMU_CONFIG = 2, PMU_STOP = 4, PMU_SET_SNAPSHOT = 7, PMU_STOP_RESET = 1 };
+enum { WANT_OVERFLOWS = 1, WANT_TIMER = 2 };
 
 // The mailbox holds a call, and behind it a mirror.
 struct call {
@@ -94,6 +98,30 @@ INLINE const word *syscall_of(const char *task) {
     return task_pt_regs(task) + FIRST_ARGUMENT;
 }
 
+// The extensions that KVM lacks, and the VMM serves.
+INLINE int is_served(word extension) {
+    return extension == SSE || extension == LEGACY_PUTCHAR || extension == LEGACY_GETCHAR ||
+           extension == LEGACY_SHUTDOWN;
+}
+
+// Whether the VMM has to serve the guest's call, or to know that KVM has.
+INLINE int is_forwarded(const word *guest, word wanted) {
+    const word function = guest[A6];
+    switch (guest[A7]) {
+    case BASE:
+        return function == BASE_PROBE && is_served(guest[A0]);
+    case HSM:
+        return function <= HART_STOP;
+    case PMU:
+        return function == PMU_CONFIG || function == PMU_SET_SNAPSHOT ||
+               (function == PMU_STOP && (guest[A2] & PMU_STOP_RESET));
+    case TIME:
+        return function == SET_TIMER && (wanted & WANT_TIMER);
+    default:
+        return is_served(guest[A7]);
+    }
+}
+
 // Runs on every exit from a guest, before KVM looks at it. KVM has preemption off here, so no other
 // task can be parked inside this program, and the kernel never skips it as a recursion.
 SECTION("raw_tracepoint/kvm_exit")
@@ -113,11 +141,8 @@ int hartbreak_call(const word *tracepoint) {
     if (extension >> 24 == EXPERIMENTAL || *at(to, tracepoint[0] + to->trap_cause) != ECALL_FROM_GUEST)
         return remember(to, task, vcpu, mailbox);
     // Most calls are KVM's alone, and should leave here at once.
-    if (extension != SSE) {
-        if (extension == HSM ? function > HART_STOP
-                             : extension != BASE || function != BASE_PROBE || guest[A0] != SSE)
-            return 0;
-    }
+    if (!is_forwarded(guest, syscall[A5]))
+        return 0;
     remember(to, task, vcpu, mailbox);
     struct call call = {
         .extension = extension,
@@ -173,12 +198,26 @@ int hartbreak_regs(const word *tracepoint) {
     return 0;
 }
 
+INLINE int is_our_run(fitted to, const word *syscall) {
+    return syscall[A3] == to->key && syscall[A7] == SYS_IOCTL && syscall[A1] == KVM_RUN;
+}
+
 // Runs when a counter of KVM's own PMU overflows, in the interrupt that took the guest off the CPU.
 SECTION("kprobe/kvm_riscv_pmu_overflow")
 int hartbreak_pmu(void) {
     const fitted to = fit();
     const word *syscall = syscall_of(get_current_task_btf());
-    if (syscall[A3] == to->key && syscall[A7] == SYS_IOCTL && syscall[A1] == KVM_RUN && syscall[A5])
+    if (is_our_run(to, syscall) && (syscall[A5] & WANT_OVERFLOWS))
         send_signal_thread(to->overflow_signal);
+    return 0;
+}
+
+// Runs as KVM resets a hart that another has started, so that KVM_RUN returns before the hart's
+// first instruction.
+SECTION("kprobe/kvm_riscv_vcpu_timer_reset")
+int hartbreak_start(void) {
+    const fitted to = fit();
+    if (is_our_run(to, syscall_of(get_current_task_btf())))
+        send_signal_thread(to->kick_signal);
     return 0;
 }

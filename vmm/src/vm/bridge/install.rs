@@ -17,7 +17,10 @@ const TRACEPOINTS: [(&str, &str); 2] = [
     ("hartbreak_call", "kvm_exit"),
     ("hartbreak_regs", "kvm_userspace_exit"),
 ];
-const KPROBE: (&str, &str) = ("hartbreak_pmu", "kvm_riscv_pmu_overflow");
+const KPROBES: [(&str, &str); 2] = [
+    ("hartbreak_pmu", "kvm_riscv_pmu_overflow"),
+    ("hartbreak_start", "kvm_riscv_vcpu_timer_reset"),
+];
 
 /// A function begins with ftrace's two instructions, on which RISC-V allows no kprobe.
 const FTRACE_BYTES: u64 = 8;
@@ -215,9 +218,11 @@ fn load(fitted: &settings::Fitted) -> Result<Ebpf, Error> {
             Ok(program.load()?)
         })?;
     }
-    with_program(&mut programs, KPROBE, |program: &mut KProbe| {
-        Ok(program.load()?)
-    })?;
+    for kprobe in KPROBES {
+        with_program(&mut programs, kprobe, |program: &mut KProbe| {
+            Ok(program.load()?)
+        })?;
+    }
     Ok(programs)
 }
 
@@ -233,16 +238,19 @@ fn pin(programs: &mut Ebpf) -> Result<(), Error> {
             pin(program.take_link(link)?.into(), name)
         })?;
     }
-    with_program(programs, KPROBE, |program: &mut KProbe| {
-        let link = program.attach(KPROBE.1, FTRACE_BYTES)?;
-        pin(program.take_link(link)?.try_into()?, KPROBE.0)
-    })
+    for kprobe @ (name, function) in KPROBES {
+        with_program(programs, kprobe, |program: &mut KProbe| {
+            let link = program.attach(function, FTRACE_BYTES)?;
+            pin(program.take_link(link)?.try_into()?, name)
+        })?;
+    }
+    Ok(())
 }
 
 fn pins() -> impl Iterator<Item = PathBuf> {
     TRACEPOINTS
         .into_iter()
-        .chain([KPROBE])
+        .chain(KPROBES)
         .map(|(name, _)| Path::new(PINS).join(name))
 }
 

@@ -34,11 +34,16 @@ impl Mailbox {
     /// Where it lies in the page.
     pub const OFFSET: usize = 3072;
 
+    /// Asks for a signal when a counter of KVM's own PMU overflows.
+    pub const WANT_OVERFLOWS: u64 = 1 << 0;
+    /// Asks for the guest's `set_timer` calls.
+    pub const WANT_TIMER: u64 = 1 << 1;
+
     /// Empties it, and returns the spare arguments that make a `KVM_RUN` use it.
     #[inline]
-    pub fn open(&mut self, want_overflows: bool) -> [u64; 3] {
+    pub fn open(&mut self, wanted: u64) -> [u64; 3] {
         (self.call.extension, self.mirrored) = (0, 0);
-        [KEY, std::ptr::from_mut(self) as u64, want_overflows.into()]
+        [KEY, std::ptr::from_mut(self) as u64, wanted]
     }
 
     /// If the last run ended with a call, whether the guest was stopped right after it.

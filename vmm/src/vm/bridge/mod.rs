@@ -25,6 +25,8 @@ pub fn manage(action: BridgeAction) -> Result<(String, bool), Error> {
 
 /// Comes with each of the guest's calls, and makes `KVM_RUN` return.
 pub const CALL_SIGNAL: i32 = libc::SIGURG;
+/// Comes when KVM resets a started hart. Any other kick is the same signal.
+pub const KICK_SIGNAL: i32 = libc::SIGUSR1;
 /// Comes when a counter of KVM's own PMU overflows.
 pub const OVERFLOW_SIGNAL: i32 = libc::SIGVTALRM;
 

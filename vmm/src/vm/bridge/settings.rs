@@ -4,7 +4,7 @@ use std::path::Path;
 
 use btf_rs::{Btf, Type};
 
-use super::{CALL_SIGNAL, Error, KEY, OVERFLOW_SIGNAL};
+use super::{CALL_SIGNAL, Error, KEY, KICK_SIGNAL, OVERFLOW_SIGNAL};
 
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 const MODULE_BTF: &str = "/sys/kernel/btf/kvm";
@@ -49,7 +49,8 @@ pub(super) fn for_this_kernel() -> Result<Fitted, Error> {
     if Path::new("/sys/module/kvm/refcnt").exists() {
         btf = Btf::from_split_file(MODULE_BTF, &btf).map_err(no_btf(MODULE_BTF))?;
     }
-    let signals = [CALL_SIGNAL, OVERFLOW_SIGNAL].map(|signal| signal.unsigned_abs().into());
+    let signals =
+        [CALL_SIGNAL, OVERFLOW_SIGNAL, KICK_SIGNAL].map(|signal| signal.unsigned_abs().into());
     let offsets = MEMBERS
         .iter()
         .map(|path| offset(&btf, path).ok_or(Error::MissingSymbol(path)));

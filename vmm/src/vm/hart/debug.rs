@@ -17,7 +17,7 @@ type Result<T = ()> = std::result::Result<T, kvm::Error>;
 const CSR_SIE: u32 = 0x104;
 const CSR_SATP: u32 = 0x180;
 const CSR_STOPI: u32 = 0xdb0;
-const SSTATUS_FS: u64 = 3 << 13;
+pub const SSTATUS_FS: u64 = 3 << 13;
 
 /// The pc, and then `x1` to `x31`: KVM's order.
 pub const CORE_NAMES: [&str; 32] = [

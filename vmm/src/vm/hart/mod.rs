@@ -12,6 +12,7 @@
 mod bridged;
 mod counters;
 mod debug;
+mod kvm_pmu;
 mod link;
 pub mod presence;
 mod registers;
@@ -19,6 +20,7 @@ mod roll_call;
 mod sampler;
 pub mod saved;
 mod sbi;
+mod sbi_timer;
 mod signals;
 mod timer;
 mod trap;
@@ -32,13 +34,16 @@ use vsbi::pmu::Pmu;
 use vsbi::sse::{Obstacle, Origin};
 
 pub use counters::{F_SETOWN_EX, F_SETSIG, OverflowSource, probe_perf};
-pub use debug::{CORE_NAMES, PRESERVED, Refusal};
+pub use debug::{CORE_NAMES, PRESERVED, Refusal, SSTATUS_FS};
 pub use link::{Link, Reply};
 pub use registers::Registers;
 pub use roll_call::RollCall;
 pub use sampler::Tally;
-pub use signals::{cut_run_short, install_signal_handlers, signal_this_thread};
+pub use saved::thread_usage;
+pub use signals::{KICK, cut_run_short, install_signal_handlers, signal_this_thread};
+pub use timer::SignalTimer;
 
+use super::bridge::Mailbox;
 use super::kvm::{self, Access, Exit, Vcpu};
 use super::reports::Report;
 use super::shared::Shared;
@@ -48,6 +53,8 @@ use counters::Counters;
 use presence::{Marker, Presence};
 use signals::Signal;
 
+const CSR_SEED: u64 = 0x015;
+
 /// Everything that only a hart's own thread touches. Others reach it by [`Link::post`].
 pub struct Hart {
     pub index: usize,
@@ -55,6 +62,10 @@ pub struct Hart {
     pub registers: Registers,
     pub pmu: Pmu,
     counters: Counters,
+    kvm_pmu: kvm_pmu::KvmPmu,
+    /// KVM can lose the deadline of a `set_timer` call.
+    guards_timer: bool,
+    start_poll: Option<SignalTimer>,
     presence: Presence,
     debug: debug::Debug,
     state: State,
@@ -79,10 +90,13 @@ impl Hart {
     /// The body of a hart's thread.
     pub fn main(index: usize, shared: Arc<Shared>, vcpu: Vcpu, marker: Marker, paused: bool) {
         shared.link(index).attach();
-        signals::aim_at(Some(&vcpu));
+        signals::aim_at(&vcpu);
         let mut hart = Self {
             index,
             shared,
+            kvm_pmu: kvm_pmu::KvmPmu::default(),
+            guards_timer: sbi_timer::can_be_lost(&vcpu),
+            start_poll: None,
             registers: Registers::new(vcpu),
             pmu: Pmu::default(),
             counters: Counters::default(),
@@ -99,7 +113,6 @@ impl Hart {
             sampler: None,
         };
         hart.run();
-        signals::aim_at(None);
     }
 
     /// The road of an event is inlined into this, and all else kept out of it: each call on the way
@@ -130,9 +143,11 @@ impl Hart {
             self.deliver();
         }
         self.presence.expire();
+        let wanted = (u64::from(self.takes_overflows) * Mailbox::WANT_OVERFLOWS)
+            | (u64::from(self.guards_timer) * Mailbox::WANT_TIMER);
         let exit = self
             .registers
-            .run(self.shared.is_bridged().then_some(self.takes_overflows))?;
+            .run(self.shared.is_bridged().then_some(wanted))?;
         match exit {
             Exit::Sbi | Exit::Bridged => self.serve_sbi(exit == Exit::Bridged),
             _ => self.serve(exit),
@@ -200,13 +215,28 @@ impl Hart {
     #[cold]
     fn serve(&mut self, exit: Exit) -> Result<(), kvm::Error> {
         match exit {
-            Exit::Interrupted | Exit::Sbi | Exit::Bridged => {}
+            Exit::Sbi | Exit::Bridged => {}
+            Exit::Interrupted => {
+                if self.guards_timer && !self.shared.is_bridged() {
+                    self.rescue_timer()?;
+                }
+                self.look_for_start()?;
+            }
             Exit::BridgeMissed => self.crash(
                 "made an SBI call that the bridge could not bring to us in time, and may have got a \
                  wrong result; this host's kernel does not suit the bridge (`hartbreak bridge remove`)",
             ),
-            Exit::Access => self.serve_access(),
-            Exit::Csr => self.registers.vcpu_mut().answer_csr(seed()),
+            Exit::Access => {
+                self.serve_access();
+                self.note_store(self.registers.vcpu().access().address)?;
+            }
+            Exit::Csr if self.registers.vcpu().csr_number() == CSR_SEED => self.registers.vcpu_mut().answer_csr(seed()),
+            // `stopei` or `sireg`, with no IMSIC or no such register in it.
+            Exit::Csr => {
+                self.registers.refuse_csr();
+                let pc = self.register(kvm::RegId::PC)?;
+                self.take_trap(trap::Exception::IllegalInstruction, pc)?;
+            }
             Exit::PowerOff => self.halt(Report::PowerOff { failure: false }),
             Exit::Failure => self.halt(Report::PowerOff { failure: true }),
             Exit::Breakpoint => self.on_breakpoint()?,
@@ -334,10 +364,11 @@ impl Hart {
 
     /// Takes up the same hart of a new VM, as at power-on.
     pub fn replace_vcpu(&mut self, vcpu: Vcpu, marker: Marker) {
-        signals::aim_at(Some(&vcpu));
+        signals::aim_at(&vcpu);
         self.registers = Registers::new(vcpu);
         self.presence = Presence::new(marker, self.index);
         self.used_bridge = false;
+        self.kvm_pmu = kvm_pmu::KvmPmu::default();
         self.pmu.reset(&mut self.counters);
     }
 

@@ -6,11 +6,15 @@
 //!
 //! The bridge shows us the calls themselves. With it, a running hart needs no checking at all.
 
+use std::time::Duration;
+
 use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_STA;
 use vsbi::platform::{Reg, Registers as _};
 
-use super::Hart;
+use super::debug::SSTATUS_FS;
 use super::sbi::{HART_STOP, HSM};
+use super::signals::KICK;
+use super::{Hart, SignalTimer};
 use crate::doorbell::Reason;
 use crate::layout;
 use crate::vm::kvm::{self, RegId, Vcpu};
@@ -23,6 +27,8 @@ pub enum Marker {
     UnusedCsr,
     /// Where KVM reports steal time: at [`layout::MARKER_PAGE`], which must be mapped.
     StealTimePage,
+    /// With no other hart to start it, a hart is never reset.
+    Needless,
 }
 
 impl Marker {
@@ -35,6 +41,7 @@ impl Marker {
             if vcpu.set(extension, 0).is_ok() && vcpu.get(self.register()).is_err() {
                 vcpu.set(extension, 1)?;
             }
+            return self.renew(vcpu).map_err(|_| kvm::Error::TooOld);
         }
         self.renew(vcpu)
     }
@@ -42,18 +49,22 @@ impl Marker {
     fn register(self) -> RegId {
         match self {
             Self::UnusedCsr => RegId::IPRIO1H,
-            Self::StealTimePage => RegId::STEAL_TIME_PAGE,
+            Self::StealTimePage | Self::Needless => RegId::STEAL_TIME_PAGE,
         }
     }
 
     fn renew(self, vcpu: &Vcpu) -> Result<(), kvm::Error> {
-        vcpu.set(self.register(), layout::MARKER_PAGE)
+        match self {
+            Self::Needless => Ok(()),
+            _ => vcpu.set(self.register(), layout::MARKER_PAGE),
+        }
     }
 
     fn is_gone(self, vcpu: &Vcpu) -> Result<bool, kvm::Error> {
         let after_reset = match self {
             Self::UnusedCsr => 0,
             Self::StealTimePage => u64::MAX,
+            Self::Needless => return Ok(false),
         };
         Ok(vcpu.get(self.register())? == after_reset)
     }
@@ -148,6 +159,31 @@ impl Hart {
         Ok(())
     }
 
+    /// A signal has ended the run. The bridge sends one as KVM resets a started hart.
+    pub(super) fn look_for_start(&mut self) -> Result<(), kvm::Error> {
+        match self.shared.is_bridged() || self.start_poll.is_some() {
+            true => self.look_for_stop(),
+            false => Ok(()),
+        }
+    }
+
+    /// Linux sets a hart's PLIC threshold as it brings the hart up, and before it runs a program
+    /// there. Without the bridge, that is the one exit by which we can mend `scounteren` in time.
+    pub(super) fn note_store(&mut self, address: u64) -> Result<(), kvm::Error> {
+        let is_threshold = address == layout::plic_threshold(self.index);
+        match is_threshold && !self.shared.is_bridged() {
+            true => self.registers.vcpu().open_user_access(),
+            false => Ok(()),
+        }
+    }
+
+    /// For a restored guest that has no PLIC to tell of a start, as it was saved on another host.
+    pub fn poll_for_starts(&mut self) -> std::io::Result<()> {
+        const PERIOD: Duration = Duration::from_millis(2);
+        let timer = self.start_poll.insert(SignalTimer::new(KICK)?);
+        timer.set(PERIOD, PERIOD)
+    }
+
     /// Brings the SSE and PMU models up to date with any stop or start of this hart.
     #[inline(always)]
     pub(super) fn look_for_stop(&mut self) -> Result<(), kvm::Error> {
@@ -161,9 +197,14 @@ impl Hart {
 
     fn look_at_marker(&mut self) -> Result<(), kvm::Error> {
         let marker = self.presence.marker;
-        // With no other hart to start it, a hart is never reset.
-        if self.shared.links().len() > 1 && marker.is_gone(self.registers.vcpu())? {
+        if marker.is_gone(self.registers.vcpu())? {
             marker.renew(self.registers.vcpu())?;
+            self.registers.vcpu().open_user_access()?;
+            // Only the bridge stops a hart before its first instruction.
+            if self.shared.is_bridged() {
+                let sstatus = self.registers.get(Reg::Sstatus);
+                self.registers.set(Reg::Sstatus, sstatus | SSTATUS_FS);
+            }
             if self.presence.stage != Stage::Starting {
                 self.move_to(Stage::Stopped);
             }
@@ -192,6 +233,7 @@ impl Hart {
             self.shared.sse.withdraw_overflow(self.index);
             self.shared.sse.stop_hart(self.index);
             self.takes_overflows = false;
+            self.kvm_pmu = Default::default();
         } else {
             self.shared.sse.set_stopped(
                 self.index,

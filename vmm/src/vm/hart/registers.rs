@@ -55,7 +55,6 @@ impl Values {
 }
 
 /// Owns the vCPU, so that nothing reaches KVM's copy of a register behind the cache's back.
-#[derive(Debug)]
 pub struct Registers {
     vcpu: Vcpu,
     calls: Calls,
@@ -98,6 +97,12 @@ impl Registers {
         Ok(&mut self.vcpu)
     }
 
+    /// Leaves the hart before the instruction of an [`Exit::Csr`].
+    pub(super) fn refuse_csr(&mut self) {
+        self.vcpu.refuse_csr();
+        self.unfinished = Unfinished::Nothing;
+    }
+
     /// Makes it safe to send the hart elsewhere.
     pub(super) fn make_redirectable(&mut self) -> Result<(), kvm::Error> {
         if self.unfinished == Unfinished::Access {
@@ -106,13 +111,12 @@ impl Registers {
         Ok(())
     }
 
-    /// `bridge` says whether to use the bridge, and if so whether to hear of KVM's own overflows.
+    /// `bridge` is as for [`Vcpu::run`].
     #[inline(always)]
-    pub(super) fn run(&mut self, bridge: Option<bool>) -> Result<Exit, kvm::Error> {
+    pub(super) fn run(&mut self, bridge: Option<u64>) -> Result<Exit, kvm::Error> {
         self.write_back()?;
         (self.unfinished, self.known.present) = (Unfinished::Nothing, 0);
-        let spare = bridge.map_or([0; 3], |overflows| self.vcpu.mailbox().open(overflows));
-        let mut exit = self.vcpu.run(spare)?;
+        let mut exit = self.vcpu.run(bridge)?;
         self.unfinished = match exit {
             Exit::Sbi => Unfinished::SbiCall,
             Exit::Access | Exit::Csr => Unfinished::Access,

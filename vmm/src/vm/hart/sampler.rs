@@ -118,6 +118,18 @@ impl Hart {
         self.sampler = None;
     }
 
+    /// Whether a sample is due, and what it has to read anyway shows that no `ecall` came last.
+    pub(super) fn sampler_sees_no_ecall(&mut self) -> bool {
+        let due = self
+            .sampler
+            .as_ref()
+            .filter(|_| signals::any([signals::Signal::Tick]));
+        due.map(|sampler| sampler.satp).is_some_and(|satp| {
+            let pc = self.registers.get(Reg::Pc);
+            !matches!(self.instruction_before(pc, satp), None | Some(ECALL))
+        })
+    }
+
     /// Answers the timer's signal.
     #[inline(never)]
     pub(super) fn sample(&mut self) -> Result<(), kvm::Error> {
@@ -205,7 +217,7 @@ impl Hart {
         })
     }
 
-    fn instruction_before(&self, pc: u64, satp: u64) -> Option<u32> {
+    pub(super) fn instruction_before(&self, pc: u64, satp: u64) -> Option<u32> {
         let (space, at) = (self.space(satp), pc.wrapping_sub(4));
         let mut bytes = [0; 4];
         match at % 8 {

@@ -2,12 +2,13 @@
 //!
 //! KVM hides three things from its register interface: a start that it has yet to carry out, the
 //! timer of a guest without Sstc, and the wake-up that goes with an IPI. The first is made to happen
-//! before saving. The other two the guest itself is made to ask for again.
+//! before saving. The other two the guest itself is made to ask for again, and likewise for the
+//! snapshot page of KVM's own PMU.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_TIME;
+use vsbi::abi::pmu;
 use vsbi::platform::Memory;
 
 use super::signals::ThreadId;
@@ -15,7 +16,7 @@ use super::{Hart, sbi};
 use crate::layout::MARKER_PAGE;
 use crate::snapshot::{self, HartState};
 use crate::vm::Error;
-use crate::vm::kvm::{self, Exit, RegId, Vcpu};
+use crate::vm::kvm::{self, Exit, RegId, Vcpu, extensions};
 
 /// In `sip`.
 const SSIP: u64 = 1 << 1;
@@ -34,8 +35,12 @@ impl Hart {
             self.presence.expire();
             self.look_for_stop()?;
         }
+        if self.kvm_pmu.in_use != 0 {
+            return Err(Error::CounterInUse(self.index));
+        }
         let vcpu = self.registers.settled()?;
         Ok(HartState {
+            kvm_pmu_snapshot_page: self.kvm_pmu.snapshot_page,
             stopped: vcpu.is_stopped()?,
             registers: vcpu.save()?,
             timer: vcpu.get(RegId::TIMER_COMPARE)?,
@@ -79,10 +84,23 @@ impl Hart {
             })
         };
         write(vcpu, true)?;
+        self.kvm_pmu.snapshot_page = state.kvm_pmu_snapshot_page;
+        if let Some(page) = state.kvm_pmu_snapshot_page {
+            let function = pmu::Function::SetSnapshot as u64;
+            if replay(vcpu, [pmu::EID, function, page], 0)? != 0 {
+                let what = format!("KVM refuses the guest's PMU snapshot page at {page:#x}");
+                return Err(snapshot::Error::Unfit(what).into());
+            }
+        }
         let timer = (!has_sstc && state.timer != NEVER).then_some(state.timer);
         if !state.stopped && (state.ipi || timer.is_some()) {
-            vcpu.set_stopped(false)?;
-            replay(vcpu, state.ipi, timer)?;
+            let extension = match timer {
+                None => sbi::BASE,
+                Some(_) if extensions::offers_sbi_timer(vcpu) => sbi::TIME,
+                Some(_) => sbi::LEGACY_SET_TIMER,
+            };
+            let sip = if state.ipi { SSIP } else { 0 };
+            replay(vcpu, [extension, 0, timer.unwrap_or(0)], sip)?;
         }
         write(vcpu, false)?;
         vcpu.set(RegId::TIMER_COMPARE, state.timer)?;
@@ -93,22 +111,23 @@ impl Hart {
     }
 }
 
-/// Has a vCPU that is as at power-on raise its own IPI and set its own timer.
-fn replay(vcpu: &mut Vcpu, ipi: bool, timer: Option<u64>) -> Result<(), kvm::Error> {
-    let has_time = RegId::sbi_extension(KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_TIME);
-    let extension = match timer {
-        None => sbi::BASE,
-        Some(_) if vcpu.get(has_time)? != 0 => sbi::TIME,
-        Some(_) => sbi::LEGACY_SET_TIMER,
-    };
+/// Has a vCPU that is as at power-on set these bits of `sip` and make a call. Returns its error code.
+fn replay(
+    vcpu: &mut Vcpu,
+    [extension, function, a0]: [u64; 3],
+    sip: u64,
+) -> Result<u64, kvm::Error> {
+    vcpu.set_stopped(false)?;
     vcpu.set(RegId::PC, MARKER_PAGE + REPLAY_OFFSET as u64)?;
-    vcpu.set(RegId::core(10), timer.unwrap_or(0))?;
-    vcpu.set(RegId::core(12), if ipi { SSIP } else { 0 })?;
+    vcpu.set(RegId::A0, a0)?;
+    vcpu.set(RegId::A1, 0)?;
+    vcpu.set(RegId::core(12), sip)?;
+    vcpu.set(RegId::A6, function)?;
     vcpu.set(RegId::A7, extension)?;
     match run_through_signals(vcpu)? {
-        Exit::Access => vcpu.finish_instruction(),
+        Exit::Access => vcpu.finish_instruction().and_then(|()| vcpu.get(RegId::A0)),
         exit => Err(kvm::Error::Call(
-            "restore a hart's timer",
+            "repeat a restored hart's SBI call",
             std::io::Error::other(format!("unexpected exit {exit:?}")),
         )),
     }
@@ -126,7 +145,7 @@ fn run_through_signals(vcpu: &mut Vcpu) -> Result<Exit, kvm::Error> {
 /// Forgets earlier kicks. That loses nothing: the hart looks at its doorbell after every request.
 fn run_afresh(vcpu: &mut Vcpu) -> Result<Exit, kvm::Error> {
     vcpu.immediate_exit().store(0, Ordering::SeqCst);
-    vcpu.run([0; 3])
+    vcpu.run(None)
 }
 
 /// Has KVM carry out the reset of a `hart_start`, if one is due, without running an instruction.
@@ -152,19 +171,19 @@ fn finish_start(vcpu: &mut Vcpu) -> Result<(), Error> {
 
 fn sleep_once(vcpu: &mut Vcpu) -> Result<(), kvm::Error> {
     vcpu.set_stopped(true)?;
-    let before = sleeps_so_far();
-    while sleeps_so_far() == before {
+    let before = thread_usage().ru_nvcsw;
+    while thread_usage().ru_nvcsw == before {
         run_afresh(vcpu)?;
     }
     vcpu.set_stopped(false)
 }
 
-/// How often this thread has given up the CPU of its own accord.
-fn sleeps_so_far() -> i64 {
+/// Among much else, how often this thread has slept and been preempted.
+pub fn thread_usage() -> libc::rusage {
     // SAFETY: all zeros is a valid `rusage`, and the call only fills it in.
     unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();
         libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
-        usage.ru_nvcsw
+        usage
     }
 }

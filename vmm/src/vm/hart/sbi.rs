@@ -8,13 +8,16 @@ use vsbi::sse::Reply;
 use super::Hart;
 use super::registers::ECALL_BYTES;
 use crate::vm::kvm;
+use crate::vm::reports::Report;
 
 pub(super) const LEGACY_SET_TIMER: u64 = 0x00;
 const LEGACY_PUTCHAR: u64 = 0x01;
 const LEGACY_GETCHAR: u64 = 0x02;
+const LEGACY_SHUTDOWN: u64 = 0x08;
 pub(super) const BASE: u64 = 0x10;
 const BASE_PROBE: u64 = 3;
 pub(super) const TIME: u64 = 0x5449_4d45;
+pub(super) const SET_TIMER: u64 = 0;
 pub(super) const HSM: u64 = 0x48_534d;
 pub(super) const HART_STOP: u64 = 1;
 pub(super) const HART_SUSPEND: u64 = 3;
@@ -30,10 +33,19 @@ impl Hart {
     #[inline(always)]
     pub(super) fn serve_sbi(&mut self, bridged: bool) -> Result<(), kvm::Error> {
         let exit = *self.registers.sbi_call(bridged);
-        if bridged && exit.extension == HSM {
-            return self.note_hsm_call(exit.call.function, exit.call.args[0]);
+        // KVM has served these itself.
+        match exit.extension {
+            HSM if bridged => return self.note_hsm_call(exit.call.function, exit.call.args[0]),
+            TIME if bridged => return self.note_set_timer(exit.call.args[0]),
+            pmu::EID if bridged => return self.kvm_pmu.note_call(exit.call, self.registers.vcpu()),
+            _ => {}
         }
-        self.used_bridge |= bridged;
+        let asked = if exit.extension == BASE {
+            exit.call.args[0]
+        } else {
+            exit.extension
+        };
+        self.used_bridge |= bridged && self.offers(asked);
         let answer = match exit.extension {
             sse::EID | sse::ALIAS_EID if self.shared.offers_sse => self.serve_sse(exit.call)?,
             _ => self.serve_other(bridged)?,
@@ -63,6 +75,10 @@ impl Hart {
             DBCN => abi::encode(self.serve_console(call)),
             // The legacy calls return in `a0` alone.
             LEGACY_PUTCHAR => [self.put_byte(a0), a1],
+            LEGACY_SHUTDOWN => {
+                self.halt(Report::PowerOff { failure: false });
+                [0, a1]
+            }
             LEGACY_GETCHAR => {
                 let mut byte = [0];
                 let any = self.shared.devices.console_read(&mut byte) > 0;
@@ -76,7 +92,8 @@ impl Hart {
         match extension {
             takeover::EID | sse::EID | sse::ALIAS_EID => self.shared.offers_sse,
             pmu::ALIAS_EID => self.shared.offers_pmu,
-            _ => matches!(extension, BASE | DBCN | LEGACY_PUTCHAR | LEGACY_GETCHAR),
+            LEGACY_PUTCHAR | LEGACY_GETCHAR | LEGACY_SHUTDOWN => self.shared.offers_legacy,
+            _ => matches!(extension, BASE | DBCN),
         }
     }
 

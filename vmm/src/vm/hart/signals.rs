@@ -3,16 +3,17 @@
 //! A signal that arrives during `KVM_RUN` ends it. One that arrives just before would be lost, so
 //! the handler sets `immediate_exit`. None of them queues, so no guest can fill a queue.
 
-use std::ptr::{from_ref, null_mut};
+use std::cell::Cell;
+use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, Ordering};
 
 use libc::{c_int, c_void, siginfo_t};
 use vmm_sys_util::signal::register_signal_handler;
 
-use crate::vm::bridge::{CALL_SIGNAL, OVERFLOW_SIGNAL};
-use crate::vm::kvm::Vcpu;
+use crate::vm::bridge::{CALL_SIGNAL, KICK_SIGNAL, OVERFLOW_SIGNAL};
+use crate::vm::kvm::{ImmediateExit, Vcpu};
 
-const KICK: c_int = libc::SIGUSR1;
+pub const KICK: c_int = KICK_SIGNAL;
 pub const ALARM: c_int = libc::SIGUSR2;
 pub const TICK: c_int = libc::SIGPROF;
 
@@ -37,6 +38,8 @@ impl Signal {
 
 thread_local! {
     static IMMEDIATE_EXIT: AtomicPtr<AtomicU8> = const { AtomicPtr::new(null_mut()) };
+    /// Keeps the byte mapped that [`IMMEDIATE_EXIT`] points to.
+    static CURRENT_VCPU: Cell<Option<CurrentVcpu>> = const { Cell::new(None) };
     /// A bit for each signal that has come, by its number.
     static RECEIVED: AtomicU32 = const { AtomicU32::new(0) };
 }
@@ -67,7 +70,7 @@ extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
 
 /// Makes this thread's next `KVM_RUN` return at once, if it has a vCPU. A signal handler may call it.
 pub fn cut_run_short() {
-    // SAFETY: `aim_at` is called again before the vCPU that this points into is dropped.
+    // SAFETY: a [`CurrentVcpu`] keeps the byte mapped, and takes the pointer away before it goes.
     if let Some(flag) = unsafe {
         IMMEDIATE_EXIT
             .with(|flag| flag.load(Ordering::Relaxed))
@@ -77,11 +80,19 @@ pub fn cut_run_short() {
     }
 }
 
-/// Says which vCPU this thread runs. Call it again before that vCPU is dropped.
-pub(super) fn aim_at(vcpu: Option<&Vcpu>) {
-    let flag = vcpu.map_or(null_mut(), |vcpu| {
-        from_ref(vcpu.immediate_exit()).cast_mut()
-    });
+struct CurrentVcpu(ImmediateExit);
+
+impl Drop for CurrentVcpu {
+    fn drop(&mut self) {
+        IMMEDIATE_EXIT.with(|slot| slot.store(null_mut(), Ordering::SeqCst));
+    }
+}
+
+/// Says which vCPU this thread runs.
+pub(super) fn aim_at(vcpu: &Vcpu) {
+    let current = CurrentVcpu(vcpu.share_immediate_exit());
+    let flag = current.0.as_ptr();
+    CURRENT_VCPU.set(Some(current));
     IMMEDIATE_EXIT.with(|slot| slot.store(flag, Ordering::SeqCst));
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::signals::ThreadId;
 
-pub(super) struct SignalTimer(libc::timer_t);
+pub struct SignalTimer(libc::timer_t);
 
 impl SignalTimer {
     pub fn new(signal: libc::c_int) -> io::Result<Self> {

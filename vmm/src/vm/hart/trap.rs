@@ -10,19 +10,24 @@ use crate::vm::kvm::{self, RegId};
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Exception {
     InstructionAccess = 1,
+    IllegalInstruction = 2,
     Breakpoint = 3,
 }
 
 impl Hart {
     /// Does what the hardware would have done, had the instruction at `pc` raised `exception`.
     pub(super) fn take_trap(&mut self, exception: Exception, pc: u64) -> Result<(), kvm::Error> {
+        let value = match exception {
+            Exception::IllegalInstruction => 0,
+            Exception::InstructionAccess | Exception::Breakpoint => pc,
+        };
         let old = self.register(RegId::SSTATUS)?;
         let supervisor = self.register(RegId::MODE)? != 0;
         [
             (RegId::SSTATUS, sstatus::after_trap(old, supervisor)),
             (RegId::SEPC, pc),
             (RegId::SCAUSE, exception as u64),
-            (RegId::STVAL, pc),
+            (RegId::STVAL, value),
             (RegId::MODE, 1),
             (RegId::PC, self.trap_vector()?),
         ]

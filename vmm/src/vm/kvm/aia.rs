@@ -2,8 +2,9 @@
 
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, DeviceFd, VmFd};
+use vsbi::abi::low_word;
 
-use super::{Doing, Error};
+use super::{Doing, Error, release};
 use crate::layout;
 
 #[derive(Debug)]
@@ -17,8 +18,8 @@ impl Aia {
         harts < 1000 && vm.check_extension(Cap::Irqchip)
     }
 
-    /// Call it after the vCPUs are made and before one runs. The mode is left to KVM, which uses
-    /// the hardware's guest files while they last and emulates the rest.
+    /// Call it after the vCPUs are made and before one runs. Where it can be trusted with them, KVM
+    /// uses the hardware's guest interrupt files while they last, and emulates the rest.
     pub fn new(vm: &VmFd, harts: usize) -> Result<Self, Error> {
         let mut request = kvm_create_device {
             type_: kvm_device_type_KVM_DEV_TYPE_RISCV_AIA,
@@ -29,8 +30,12 @@ impl Aia {
                 .create_device(&mut request)
                 .doing("create its interrupt controller")?,
         };
-        let configure =
-            |name: u32, value: u32| aia.set(KVM_DEV_RISCV_AIA_GRP_CONFIG, name.into(), &value);
+        let configure = |name: u32, value: u32| {
+            aia.set(KVM_DEV_RISCV_AIA_GRP_CONFIG, name.into(), value.into())
+        };
+        if !Self::wakes_on_guest_files() {
+            configure(KVM_DEV_RISCV_AIA_CONFIG_MODE, KVM_DEV_RISCV_AIA_MODE_EMUL)?;
+        }
         configure(KVM_DEV_RISCV_AIA_CONFIG_SRCS, layout::IRQ_SOURCES)?;
         configure(
             KVM_DEV_RISCV_AIA_CONFIG_HART_BITS,
@@ -39,18 +44,24 @@ impl Aia {
         aia.set(
             KVM_DEV_RISCV_AIA_GRP_ADDR,
             KVM_DEV_RISCV_AIA_ADDR_APLIC.into(),
-            &layout::APLIC_BASE,
+            layout::APLIC_BASE,
         )?;
         for hart in 0..harts as u64 {
             let address = layout::IMSIC_BASE + hart * u64::from(KVM_DEV_RISCV_IMSIC_SIZE);
-            aia.set(KVM_DEV_RISCV_AIA_GRP_ADDR, 1 + hart, &address)?;
+            aia.set(KVM_DEV_RISCV_AIA_GRP_ADDR, 1 + hart, address)?;
         }
         aia.set(
             KVM_DEV_RISCV_AIA_GRP_CTRL,
             KVM_DEV_RISCV_AIA_CTRL_INIT.into(),
-            &0_u64,
+            0,
         )?;
         Ok(aia)
+    }
+
+    /// Before Linux 6.16, KVM looks for a guest file's interrupt only on the CPU that the vCPU's
+    /// thread is on. A hart that wakes on another CPU then goes back to sleep, and its guest stalls.
+    pub fn wakes_on_guest_files() -> bool {
+        release::is_at_least(6, 16)
     }
 
     /// How many interrupt identities each IMSIC has.
@@ -64,14 +75,13 @@ impl Aia {
     }
 
     fn configured(&self, name: u32) -> Result<u32, Error> {
-        // SAFETY: attributes of this group are 32 bits wide.
-        unsafe { self.get(KVM_DEV_RISCV_AIA_GRP_CONFIG, name.into()) }
+        self.get(KVM_DEV_RISCV_AIA_GRP_CONFIG, name.into())
+            .map(low_word)
     }
 
-    /// # Safety
-    /// `T` must be an integer as wide as the attribute.
-    pub(super) unsafe fn get<T: Default>(&self, group: u32, attr: u64) -> Result<T, Error> {
-        let mut value = T::default();
+    /// An attribute has 32 or 64 bits, and the host is little-endian, so a `u64` holds either.
+    pub(super) fn get(&self, group: u32, attr: u64) -> Result<u64, Error> {
+        let mut value = 0;
         let addr = &raw mut value as u64;
         let mut attribute = kvm_device_attr {
             flags: 0,
@@ -79,18 +89,18 @@ impl Aia {
             attr,
             addr,
         };
-        // SAFETY: the caller vouches for the width.
+        // SAFETY: no attribute is wider than `value`.
         unsafe { self.device.get_device_attr(&mut attribute) }
             .doing("describe its interrupt controller")?;
         Ok(value)
     }
 
-    pub(super) fn set<T>(&self, group: u32, attr: u64, value: &T) -> Result<(), Error> {
+    pub(super) fn set(&self, group: u32, attr: u64, value: u64) -> Result<(), Error> {
         let attribute = kvm_device_attr {
             flags: 0,
             group,
             attr,
-            addr: std::ptr::from_ref(value) as u64,
+            addr: &raw const value as u64,
         };
         self.device
             .set_device_attr(&attribute)

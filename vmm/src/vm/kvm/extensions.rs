@@ -1,6 +1,6 @@
 //! The ISA and SBI extensions that a guest gets, by name.
 
-use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_DBCN;
+use kvm_bindings::*;
 
 use super::{Error, RegId, Vcpu};
 
@@ -43,7 +43,7 @@ pub fn isa(vcpu: &Vcpu) -> Result<Vec<&'static str>, Error> {
 }
 
 /// Turns on what KVM leaves off until asked. Call it before the first run.
-pub fn enable_defaults(vcpu: &Vcpu, isa: &[&str]) -> Result<(), Error> {
+pub fn enable_defaults(vcpu: &Vcpu) {
     // Linux before 6.7 has no debug console, and its guests make do with the 16550.
     let _ = vcpu.set(
         RegId::sbi_extension(KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_DBCN),
@@ -52,11 +52,25 @@ pub fn enable_defaults(vcpu: &Vcpu, isa: &[&str]) -> Result<(), Error> {
     // A guest could turn landing pads on through FWFT though the device tree does not name them.
     // This fails on a host that has none.
     let _ = vcpu.set(RegId::isa_extension(ZICFILP), 0);
-    if isa.contains(&"smstateen") {
-        // A kernel that knows nothing of Smstateen would find its user mode locked out.
-        vcpu.set(RegId::SSTATEEN0, u64::MAX)?;
-    }
-    Ok(())
+}
+
+/// Whether the guest has KVM's own PMU, which exists only on a host with Sscofpmf.
+pub fn offers_pmu(vcpu: &Vcpu) -> bool {
+    offers_sbi(vcpu, KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_PMU)
+}
+
+pub fn offers_sbi_timer(vcpu: &Vcpu) -> bool {
+    offers_sbi(vcpu, KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_TIME)
+}
+
+fn offers_sbi(vcpu: &Vcpu, id: u32) -> bool {
+    vcpu.get(RegId::sbi_extension(id)).is_ok_and(|on| on != 0)
+}
+
+/// Whether the host has Sstc, be it hidden from the guest or not.
+pub fn host_has_sstc(vcpu: &Vcpu) -> bool {
+    let sstc = RegId::isa_extension(KVM_RISCV_ISA_EXT_ID_KVM_RISCV_ISA_EXT_SSTC.into());
+    vcpu.get(sstc).is_ok()
 }
 
 /// Hides an extension from the guest. One that the host lacks is hidden already.

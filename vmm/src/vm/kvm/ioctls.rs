@@ -1,9 +1,10 @@
 //! The vCPU ioctls that kvm-ioctls lacks on RISC-V, or wraps in a way that does not serve us.
 
 use std::arch::asm;
+use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd};
 
 use kvm_bindings::*;
 use kvm_ioctls::VcpuFd;
@@ -12,6 +13,7 @@ use vmm_sys_util::{errno, ioctl_io_nr, ioctl_iow_nr, ioctl_iowr_nr};
 use vsbi::abi::low_word;
 
 ioctl_io_nr!(KVM_RUN, KVMIO, 0x80);
+ioctl_io_nr!(KVM_GET_STATS_FD, KVMIO, 0xce);
 ioctl_iow_nr!(KVM_INTERRUPT, KVMIO, 0x86, kvm_interrupt);
 ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
 ioctl_iow_nr!(KVM_GET_ONE_REG, KVMIO, 0xab, kvm_one_reg);
@@ -49,9 +51,12 @@ unsafe fn ioctl(
 
 /// The crate's `run` decodes neither SBI nor CSR exits, and wants the descriptor to itself. KVM
 /// ignores the system call's `spare` arguments; the bridge reads them.
+///
+/// # Safety
+/// `spare` must be zeros, or name a mailbox that the bridge may write.
 #[inline]
-pub fn run(vcpu: &VcpuFd, spare: [u64; 3]) -> errno::Result<()> {
-    // SAFETY: KVM and the bridge write only the `kvm_run` mapping.
+pub unsafe fn run(vcpu: &VcpuFd, spare: [u64; 3]) -> errno::Result<()> {
+    // SAFETY: KVM writes only the `kvm_run` mapping, and the caller vouches for the mailbox.
     unsafe { ioctl(vcpu, KVM_RUN(), 0, spare.map(MaybeUninit::new)) }
 }
 
@@ -117,6 +122,14 @@ pub fn set_guest_debug(vcpu: &VcpuFd, on: bool) -> io::Result<()> {
     };
     // SAFETY: KVM reads one `kvm_guest_debug`.
     check(unsafe { ioctl_with_ref(vcpu, KVM_SET_GUEST_DEBUG(), &debug) })
+}
+
+pub fn statistics(vcpu: &VcpuFd) -> io::Result<File> {
+    // SAFETY: the call takes no pointer, and the descriptor that it returns is new.
+    unsafe {
+        let fd = vmm_sys_util::ioctl::ioctl(vcpu, KVM_GET_STATS_FD());
+        check(fd).map(|()| File::from_raw_fd(fd))
+    }
 }
 
 fn check(result: impl Into<i64>) -> io::Result<()> {

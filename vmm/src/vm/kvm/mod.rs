@@ -4,8 +4,11 @@ mod acks;
 mod aia;
 pub mod extensions;
 mod ioctls;
+mod pin;
 mod reg;
+pub mod release;
 mod state;
+mod stats;
 mod vcpu;
 
 use std::io;
@@ -17,7 +20,7 @@ pub use acks::Acks;
 pub use aia::Aia;
 pub use ioctls::KVM_SET_ONE_REG;
 pub use reg::RegId;
-pub use vcpu::{Access, Exit, ExternalInterrupt, SbiExit, Vcpu};
+pub use vcpu::{Access, Exit, ExternalInterrupt, ImmediateExit, SbiExit, Vcpu};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,6 +32,10 @@ pub enum Error {
     Forbidden,
     #[error("/dev/kvm does not speak version 12 of KVM's API; check that it is KVM's device")]
     Foreign,
+    #[error(
+        "on a host without AIA, several harts need Linux 6.8 or later; upgrade it, or use --cpus 1"
+    )]
+    TooOld,
     #[error("KVM could not {0}: {1}")]
     Call(&'static str, io::Error),
     #[error("{name} cannot be disabled: {why}")]

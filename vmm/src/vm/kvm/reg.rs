@@ -36,6 +36,7 @@ impl RegId {
     pub const SIE: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, sie);
     pub const SSCRATCH: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, sscratch);
     pub const SIP: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, sip);
+    pub const SCOUNTEREN: Self = field!(KVM_REG_RISCV_CSR, kvm_riscv_csr, scounteren);
     pub const IPRIO1H: Self = field!(AIA_CSR, kvm_riscv_aia_csr, iprio1h);
     pub const SSTATEEN0: Self = field!(STATEEN_CSR, kvm_riscv_smstateen_csr, sstateen0);
     pub const STEAL_TIME_PAGE: Self = field!(STA, kvm_riscv_sbi_sta, shmem_lo);
@@ -61,6 +62,12 @@ impl RegId {
 
     const fn new(group: u32, index: u64) -> Self {
         Self(KVM_REG_RISCV.cast_unsigned() | KVM_REG_SIZE_U64 | group as u64 | index)
+    }
+
+    /// Whether KVM moves it to a CSR of the CPU that runs the guest. RV64 has no `iprio1h`.
+    pub fn is_hardware_csr(self) -> bool {
+        self.0 & u64::from(KVM_REG_RISCV_TYPE_MASK) == u64::from(KVM_REG_RISCV_CSR)
+            && self != Self::IPRIO1H
     }
 
     /// `x1` to `x31`, with the pc in place of `x0`.

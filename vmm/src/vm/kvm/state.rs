@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use kvm_bindings::*;
+use vsbi::abi::low_word;
 
 use super::{Aia, Doing, Error, RegId, Vcpu, ioctls};
 use crate::snapshot::AiaState;
@@ -75,6 +76,7 @@ impl Vcpu {
     /// Writes a register of any width. Too few words are an error.
     pub fn set_words(&self, id: RegId, words: &[u64]) -> Result<(), Error> {
         let bytes: Vec<_> = words.iter().map(|word| word.to_le_bytes()).collect();
+        self.note_write(id);
         let written = self.fd.set_one_reg(id.0, bytes.as_flattened());
         written.map(drop).doing("write a register")
     }
@@ -100,10 +102,8 @@ fn imsic_pairs(hart: u64) -> impl Iterator<Item = [u64; 2]> {
 impl Aia {
     /// No hart may be running.
     pub fn save(&self, harts: usize) -> Result<AiaState, Error> {
-        // SAFETY: the APLIC's attributes are 32 bits wide.
-        let aplic = |offset| unsafe { self.get::<u32>(KVM_DEV_RISCV_AIA_GRP_APLIC, offset) };
-        // SAFETY: an IMSIC's are 64 bits wide.
-        let imsic = |select| unsafe { self.get::<u64>(KVM_DEV_RISCV_AIA_GRP_IMSIC, select) };
+        let aplic = |offset| self.get(KVM_DEV_RISCV_AIA_GRP_APLIC, offset).map(low_word);
+        let imsic = |select| self.get(KVM_DEV_RISCV_AIA_GRP_IMSIC, select);
         let mut state = AiaState {
             domaincfg: aplic(DOMAINCFG)?,
             setie: aplic(SETIE)?,
@@ -134,7 +134,7 @@ impl Aia {
             let selectors = imsic_pairs(hart).flatten();
             for (select, value) in selectors.zip(pairs.as_flattened()) {
                 if *value != 0 {
-                    self.set(KVM_DEV_RISCV_AIA_GRP_IMSIC, select, value)?;
+                    self.set(KVM_DEV_RISCV_AIA_GRP_IMSIC, select, *value)?;
                 }
             }
         }
@@ -147,6 +147,8 @@ impl Aia {
         ];
         (sources.chain(targets).chain(last))
             .filter(|&(_, value)| value != 0)
-            .try_for_each(|(offset, value)| self.set(KVM_DEV_RISCV_AIA_GRP_APLIC, offset, &value))
+            .try_for_each(|(offset, value)| {
+                self.set(KVM_DEV_RISCV_AIA_GRP_APLIC, offset, value.into())
+            })
     }
 }

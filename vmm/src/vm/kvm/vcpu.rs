@@ -1,5 +1,6 @@
 //! One vCPU: its registers, and its exits as a type.
 
+use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -8,7 +9,8 @@ use kvm_bindings::*;
 use kvm_ioctls::{VcpuFd, VmFd};
 use vsbi::platform::Call;
 
-use super::{Doing, Error, RegId, ioctls};
+use super::pin::CpuPin;
+use super::{Doing, Error, RegId, ioctls, release};
 use crate::vm::bridge::Mailbox;
 
 /// An SBI call that is ours to serve, laid out as in `kvm_run`.
@@ -43,7 +45,7 @@ pub enum Exit {
     BridgeMissed,
     /// See [`Vcpu::access`], and answer a load with [`Vcpu::answer_load`].
     Access,
-    /// Only `seed` comes here. Answer with [`Vcpu::answer_csr`].
+    /// An access to [`Vcpu::csr_number`]. Answer with [`Vcpu::answer_csr`] or [`Vcpu::refuse_csr`].
     Csr,
     PowerOff,
     /// A power-off with a system failure as its reason.
@@ -58,15 +60,32 @@ pub enum Exit {
 }
 
 /// Only the thread that runs a vCPU has this, so only that thread touches its registers.
-#[derive(Debug)]
 pub struct Vcpu {
     pub(super) fd: Arc<VcpuFd>,
     /// The mapping that `fd` owns. A signal handler writes one byte of it, so we never make a
     /// reference to the whole.
     run: NonNull<kvm_run>,
+    /// On a host that can lose CSR writes.
+    pin: Option<CpuPin>,
+    /// A CSR has been written since the last run. Before the first, there is nothing to lose.
+    csr_written: Cell<Option<bool>>,
+    /// From Linux 6.16 a reset, and so every `hart_start`, leaves `scounteren` at 0 instead of 7.
+    pub zeroes_scounteren: bool,
 }
 
-// SAFETY: the mapping is tied to no thread, and `fd` keeps it alive.
+/// A vCPU's `immediate_exit`, which stays mapped for as long as this lives.
+pub struct ImmediateExit {
+    _mapping: Arc<VcpuFd>,
+    flag: NonNull<AtomicU8>,
+}
+
+impl ImmediateExit {
+    pub fn as_ptr(&self) -> *mut AtomicU8 {
+        self.flag.as_ptr()
+    }
+}
+
+// SAFETY: neither the mapping nor a timer's ID is tied to a thread, and `fd` keeps the mapping alive.
 unsafe impl Send for Vcpu {}
 
 /// The one thing that other threads may do to a vCPU.
@@ -88,11 +107,36 @@ impl ExternalInterrupt {
 impl Vcpu {
     pub fn new(vm: &VmFd, hart: usize) -> Result<Self, Error> {
         let mut fd = vm.create_vcpu(hart as u64).doing("create a vCPU")?;
-        let run = NonNull::from(fd.get_kvm_run());
-        Ok(Self {
+        // Only the address is kept: the reference covers less than the page, and would not last.
+        let address = NonNull::from(fd.get_kvm_run()).addr();
+        let mut vcpu = Self {
             fd: Arc::new(fd),
-            run,
-        })
+            run: NonNull::with_exposed_provenance(address),
+            pin: release::is_at_least(7, 1).then(CpuPin::default),
+            csr_written: Cell::new(None),
+            zeroes_scounteren: false,
+        };
+        vcpu.zeroes_scounteren = vcpu.get(RegId::SCOUNTEREN)? == 0;
+        Ok(vcpu)
+    }
+
+    /// Lets user mode read the counters and use the state of Smstateen, as under OpenSBI, unless
+    /// the guest has chosen otherwise. Kernels that know nothing of those CSRs rely on it.
+    pub fn open_user_access(&self) -> Result<(), Error> {
+        if self.zeroes_scounteren && self.get(RegId::SCOUNTEREN)? == 0 {
+            self.set(RegId::SCOUNTEREN, 0b111)?;
+        }
+        match self.get(RegId::SSTATEEN0) {
+            Ok(0) => self.set(RegId::SSTATEEN0, u64::MAX),
+            // Without Smstateen there is no such register.
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn note_write(&self, reg: RegId) {
+        if reg.is_hardware_csr() {
+            self.csr_written.update(|written| written.map(|_| true));
+        }
     }
 
     pub fn external_interrupt(&self) -> ExternalInterrupt {
@@ -108,6 +152,7 @@ impl Vcpu {
 
     #[inline]
     pub fn set(&self, reg: RegId, mut value: u64) -> Result<(), Error> {
+        self.note_write(reg);
         ioctls::move_register(&self.fd, reg.0, &mut value, true).doing("write a register")
     }
 
@@ -123,6 +168,8 @@ impl Vcpu {
 
     /// Whether an `ebreak` exits to us, instead of trapping in the guest.
     pub fn trap_breakpoints(&self, on: bool) -> Result<(), Error> {
+        // This is a bit of `hedeleg`, which KVM loads along with the guest's CSRs.
+        self.note_write(RegId::SSTATUS);
         ioctls::set_guest_debug(&self.fd, on).doing("catch breakpoints")
     }
 
@@ -132,24 +179,57 @@ impl Vcpu {
         unsafe { AtomicU8::from_ptr(&raw mut (*self.run.as_ptr()).immediate_exit) }
     }
 
+    pub fn share_immediate_exit(&self) -> ImmediateExit {
+        ImmediateExit {
+            _mapping: self.fd.clone(),
+            flag: self.immediate_exit().into(),
+        }
+    }
+
     /// Lets KVM finish the instruction that we served, without running the next.
     pub fn finish_instruction(&mut self) -> Result<(), Error> {
         self.immediate_exit().store(1, Ordering::SeqCst);
-        self.run([0; 3]).map(drop)
+        self.enter(None).map(drop)
     }
 
     /// The part of the `kvm_run` page that KVM does not use.
-    #[inline]
-    pub fn mailbox(&mut self) -> &mut Mailbox {
-        // SAFETY: it lies within the mapping and apart from `kvm_run`, any bits are valid in it, and
-        // the kernel writes it only during KVM_RUN, which needs `self`.
-        unsafe { self.run.byte_add(Mailbox::OFFSET).cast().as_mut() }
+    fn mailbox_address(&self) -> NonNull<Mailbox> {
+        // SAFETY: the offset lies within the mapping.
+        unsafe { self.run.byte_add(Mailbox::OFFSET).cast() }
     }
 
-    /// `spare` is zeros, or what [`Mailbox::open`] returned.
+    /// What the bridge wrote during the last run.
+    #[inline]
+    pub fn mailbox(&self) -> &Mailbox {
+        // SAFETY: it lies apart from `kvm_run`, any bits are valid in it, and it is written only
+        // during `enter`, which needs `self` mutably.
+        unsafe { self.mailbox_address().as_ref() }
+    }
+
+    /// With `bridge`, the run uses the bridge and asks it for these of [`Mailbox`]'s `WANT_` bits.
     #[inline(always)]
-    pub fn run(&mut self, spare: [u64; 3]) -> Result<Exit, Error> {
-        match ioctls::run(&self.fd, spare) {
+    pub fn run(&mut self, bridge: Option<u64>) -> Result<Exit, Error> {
+        let Some(pin) = &mut self.pin else {
+            return self.enter(bridge);
+        };
+        let written = self.csr_written.replace(Some(false)) == Some(true);
+        (pin.before_run(&self.fd, written)).doing("keep a hart on its CPU")?;
+        let exit = self.enter(bridge)?;
+        if let Some(pin) = self.pin.as_mut().filter(|_| exit != Exit::Interrupted) {
+            pin.note_guest_exit();
+        }
+        Ok(exit)
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, bridge: Option<u64>) -> Result<Exit, Error> {
+        let mut mailbox = self.mailbox_address();
+        // SAFETY: as in `mailbox`; no reference to it is alive, so the bridge may write it.
+        let ran = unsafe {
+            let spare = bridge.map_or([0; 3], |wanted| mailbox.as_mut().open(wanted));
+            ioctls::run(&self.fd, spare)
+        };
+        match ran {
             // SAFETY: KVM_RUN has just succeeded.
             Ok(()) => Ok(unsafe { self.decode_exit() }),
             Err(error) if error.errno() == libc::EINTR => Ok(Exit::Interrupted),
@@ -221,6 +301,18 @@ impl Vcpu {
     pub fn answer_load(&mut self, data: [u8; 8]) {
         // SAFETY: as in `answer_sbi`.
         unsafe { (*self.run.as_ptr()).__bindgen_anon_1.mmio.data = data }
+    }
+
+    /// The CSR of an [`Exit::Csr`].
+    pub fn csr_number(&self) -> u64 {
+        // SAFETY: as in `answer_sbi`.
+        unsafe { (*self.run.as_ptr()).__bindgen_anon_1.riscv_csr.csr_num }
+    }
+
+    /// Keeps the next `KVM_RUN` from finishing the instruction of an [`Exit::Csr`].
+    pub fn refuse_csr(&mut self) {
+        // SAFETY: the mapping is live.
+        unsafe { (*self.run.as_ptr()).exit_reason = KVM_EXIT_UNKNOWN }
     }
 
     pub fn answer_csr(&mut self, value: u64) {

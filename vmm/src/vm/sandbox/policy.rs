@@ -24,7 +24,7 @@ const ALWAYS: &[c_long] = &[
     // Threads and signals.
     SYS_futex, SYS_sched_yield, SYS_set_robust_list, SYS_rseq, SYS_sigaltstack, SYS_sched_getaffinity,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_restart_syscall, SYS_gettid, SYS_getpid,
-    SYS_rt_sigtimedwait, SYS_getpgid, SYS_wait4, SYS_exit, SYS_exit_group,
+    SYS_rt_sigtimedwait, SYS_getcpu, SYS_getpgid, SYS_wait4, SYS_exit, SYS_exit_group,
     // Time and entropy.
     SYS_clock_gettime, SYS_clock_nanosleep, SYS_timer_create, SYS_timer_settime, SYS_timer_delete,
     SYS_timerfd_create, SYS_timerfd_settime, SYS_getrusage, SYS_getrandom,
@@ -96,6 +96,8 @@ pub fn rules() -> Vec<(u32, Rule)> {
             SYS_sched_setscheduler,
             Rule::AllowIf(1, one_of(&[SCHED_BATCH])),
         ),
+        // A hart pins itself around writes of CSRs.
+        (SYS_sched_setaffinity, Rule::AllowIf(0, one_of(&[0]))),
         // A counter is opened on the calling thread.
         (SYS_perf_event_open, Rule::AllowIf(1, one_of(&[0]))),
         (

@@ -8,8 +8,6 @@ pub mod lease;
 use std::path::Path;
 use std::sync::Arc;
 
-use kvm_bindings::KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_PMU;
-
 pub use backing::{Backing, Origin};
 pub use capture::{Capture, HostMemory};
 
@@ -25,14 +23,11 @@ use crate::snapshot::{self, Processor, Shape, State};
 impl Machine<'_> {
     /// Fails if the guest may have state that KVM does not show.
     pub fn check_saveable(&self) -> Result<(), Error> {
-        // KVM serves that PMU's calls itself and counts none of them, so nothing tells whether the
-        // guest has made any. Where the host has no such PMU, the register does not exist.
-        let pmu = RegId::sbi_extension(KVM_RISCV_SBI_EXT_ID_KVM_RISCV_SBI_EXT_PMU);
-        let offered = self.shared.on_hart(0, move |hart| {
-            let vcpu = hart.registers.settled()?;
-            Ok::<_, Error>(vcpu.get(pmu).is_ok_and(|on| on != 0))
-        })?;
-        if offered { Err(Error::KvmPmu) } else { Ok(()) }
+        // KVM serves that PMU's calls itself and counts none of them.
+        match self.instance.get().has_kvm_pmu && !self.shared.is_bridged() {
+            true => Err(Error::KvmPmu),
+            false => Ok(()),
+        }
     }
 
     /// Pauses the VM, and returns all of it but its RAM and the stamps of its disks.
@@ -45,7 +40,7 @@ impl Machine<'_> {
         let instance = self.instance.get();
         let aia = instance.aia.as_ref().map(|aia| aia.save(harts.len()));
         Ok(State {
-            shape: Shape::of(self.options, aia.is_some()),
+            shape: Shape::of(self.options, aia.is_some(), instance.has_kvm_pmu),
             processor: Processor::of(&instance.platform),
             time: self.paused_at.unwrap_or_default(),
             harts,
@@ -78,6 +73,17 @@ impl Machine<'_> {
         let (state, backing) = origin.map(&self.shared.ram)?;
         let host = Processor::of(&self.instance.get().platform);
         state.processor.check_fit(&host)?;
+        let instance = self.instance.get();
+        if !instance.has_kvm_pmu && !self.options.disables("kvm-pmu") {
+            let what = "it lacks Sscofpmf, and so the PMU that KVM gave the guest";
+            return Err(snapshot::Error::Unfit(what.into()).into());
+        }
+        let is_blind = instance.aia.is_some() && !self.shared.is_bridged();
+        if instance.starts_lose_scounteren && is_blind && !self.options.runs_built_in() {
+            let polls = self.shared.on_all(Hart::poll_for_starts).into_iter();
+            (polls.collect::<Result<(), _>>())
+                .map_err(|error| Error::Host("make a timer", error))?;
+        }
         state.shape.check_disks(self.shared.devices.disks())?;
         self.boot.kernel.expect_used_memory();
         if let Some(backing) = backing {

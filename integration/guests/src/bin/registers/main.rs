@@ -70,6 +70,7 @@ fn main() {
     sse::listen(FIRED, handler);
     sse::listen(OWN, |_| _ = OWN_HANDLED.fetch_add(1, SeqCst));
     sse::unmask().unwrap();
+    (2..boot::harts()).for_each(|hart| hart::start_at(hart, compete));
     hart::start_at(1, fire);
     let mut random = Rng::with_seed(boot::number("seed", 1));
     while !DONE.load(SeqCst) {
@@ -91,6 +92,15 @@ fn handler(frame: &mut Frame) {
         LANDED[current()].fetch_add(1, SeqCst);
     }
     HANDLED.fetch_add(1, SeqCst);
+}
+
+/// Any further hart competes for the host's CPUs.
+extern "C" fn compete() -> ! {
+    let mut random = Rng::with_seed(hart::id());
+    loop {
+        time::spin(random.u64(..20 * LOOP_LENGTH));
+        time::sleep(random.u64(..4 * time::MILLISECOND));
+    }
 }
 
 extern "C" fn fire() -> ! {

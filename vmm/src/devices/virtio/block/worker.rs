@@ -101,8 +101,7 @@ impl Worker {
     pub fn start(&mut self, job: Job) -> io::Result<()> {
         if self.thread.is_none() {
             let (device, disk) = (self.device.clone(), self.disk.clone());
-            let builder = thread::Builder::new().name("disk".into());
-            self.thread = Some(builder.spawn(move || run(&device, &disk))?.thread().clone());
+            self.thread = Some(crate::sync::spawn("disk", move || run(&device, &disk))?);
         }
         (self.stage, self.unaware) = (Stage::Queued(job), true);
         Ok(())

@@ -44,7 +44,7 @@ pub fn sse(control: &Control) -> SseInfo {
     };
     let transports = [
         ("alias", shared.offers_sse),
-        ("bridge", shared.is_bridged()),
+        ("bridge", shared.offers_sse && shared.is_bridged()),
     ];
     SseInfo {
         transports: Vec::from_iter(
