@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use integration::json;
 use integration::linux::{Guest, Shell};
 
 use crate::Slot;
@@ -25,17 +24,8 @@ fn twenty_clones_differ() {
     vm.ready();
     slot.put(&mut vm);
     let first_read = |clone| {
-        let mut vm = slot.restore(&["--paused"]);
-        let mut qmp = vm.qmp();
-        // The read is waiting, and the host would rather run it than the interrupt's handler.
+        let mut vm = slot.restore(&[]);
         vm.send("read -r id < /proc/sys/kernel/random/uuid; echo $id\n");
-        let hart = &qmp.call("query-cpus-fast", json!({}))[0]["thread-id"];
-        let hart = hart.as_i64().unwrap().try_into().unwrap();
-        let param = libc::sched_param { sched_priority: 0 };
-        // SAFETY: the pointer is to a live `sched_param`.
-        let set = unsafe { libc::sched_setscheduler(hart, libc::SCHED_IDLE, &raw const param) };
-        assert_eq!(set, 0);
-        qmp.call("cont", json!({}));
         let (_, id) = vm.finish();
         assert_eq!(vm.stderr(), "");
         if clone == 19 {
@@ -72,6 +62,25 @@ mod on_server {
 }
 
 mod counted {
+    use integration::{Vm, files, place};
+
+    #[test]
+    fn no_other_hart_runs_until_a_new_generation_id_is_handled() {
+        let (slot, kernel) = (crate::Slot::new(), files::guest("devices"));
+        let aia = if place::profile() == "plain" {
+            "aia=no"
+        } else {
+            "aia=yes"
+        };
+        let guest = ["--kernel", &kernel, "--cmdline", aia];
+        let mut vm = Vm::start(&[&guest[..], &["--cpus", "2", "--disable-ext", "pmu"]].concat());
+        vm.send("g");
+        vm.wait_for("listening");
+        slot.cycle(&mut vm);
+        assert_eq!(vm.wait_for("handled"), "handled: true");
+        assert_eq!(vm.stderr(), "");
+    }
+
     mod on_server {
         #[test]
         fn twenty_clones_differ_in_their_first_random_bytes() {

@@ -11,6 +11,7 @@
 //! | `d` | waits for that request, and prints `status N` |
 //! | `b` | submits a descriptor chain that loops, and prints the device's status |
 //! | `s` | stores the number `finisher=` to the test finisher, and then `!` to the 16550 |
+//! | `g` | has hart 1 listen for a new generation ID, prints `listening`, and at the change whether hart 1 has handled it |
 //! | `r`, `q` | reboots; powers off |
 //!
 //! Unless `sse=no`, the `local-software` event prints `event`.
@@ -21,13 +22,17 @@
 
 use core::arch::asm;
 use core::ops::Range;
+use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use test_guests::sse::{self, EventId};
-use test_guests::{boot, println, sbi};
+use test_guests::{boot, hart, println, sbi, time};
 
 test_guests::main!(main);
 
 const FINISHER: u64 = 0x10_0000;
+const GENERATION_ID: u64 = 0x10_3000;
+const PLIC: u64 = 0xc00_0000;
+const APLIC: u64 = 0xd00_0000;
 const UART: u64 = 0x1000_0000;
 const DISK: u64 = 0x1000_1000;
 /// RAM that nothing else uses: the descriptors, and then the rest a page apart.
@@ -37,6 +42,9 @@ const USED: u32 = TABLE + 0x2000;
 const HEADER: u32 = TABLE + 0x3000;
 const STATUS: u32 = TABLE + 0x4000;
 const LARGE: Range<u64> = 0x8101_0000..0x8102_0000;
+
+static LISTENING: AtomicBool = AtomicBool::new(false);
+static HANDLED: AtomicBool = AtomicBool::new(false);
 
 fn load<T>(address: impl Into<u64>) -> T {
     // SAFETY: callers pass device registers, or RAM that holds no Rust object.
@@ -101,6 +109,52 @@ fn write(buffer: Range<u64>) {
     println!("submitted");
 }
 
+/// Hart 1's slow handler of interrupt 9, from the APLIC if `aia=yes` and else from the PLIC.
+extern "C" fn follow_generations() -> ! {
+    const EXTERNAL: u64 = 1 << 9;
+    const CLAIM: u64 = PLIC + 0x20_3004;
+    let has_aia = boot::option("aia") == Some("yes");
+    if has_aia {
+        let registers = [
+            (4 * 9, 4),
+            (0x3000 + 4 * 9, 1 << 18 | 1),
+            (0x1edc, 9),
+            (0, 0x104),
+        ];
+        for (offset, value) in registers {
+            store::<u32>(APLIC + offset, value);
+        }
+        for (select, value) in [(0x70, 1), (0xc0, 2)] {
+            // SAFETY: `siselect` and `sireg` only set up this hart's interrupt file.
+            unsafe { asm!("csrw 0x150, {}", "csrw 0x151, {}", in(reg) select, in(reg) value) };
+        }
+    } else {
+        store::<u32>(PLIC + 4 * 9, 1);
+        store::<u32>(PLIC + 0x2180, 1 << 9);
+    }
+    load::<u64>(GENERATION_ID);
+    LISTENING.store(true, SeqCst);
+    loop {
+        time::wait_for_interrupt(EXTERNAL);
+        let claimed = if has_aia {
+            let top: u64;
+            // SAFETY: `stopei` only claims an interrupt.
+            unsafe { asm!("csrrw {}, 0x15c, zero", out(reg) top) };
+            top
+        } else {
+            load::<u32>(CLAIM).into()
+        };
+        if claimed != 0 {
+            load::<u64>(GENERATION_ID);
+            time::sleep(50 * time::MILLISECOND);
+            HANDLED.store(true, SeqCst);
+            if !has_aia {
+                store::<u32>(CLAIM, 9);
+            }
+        }
+    }
+}
+
 fn main() {
     if boot::option("sse") != Some("no") {
         sse::listen(EventId::LOCAL_SOFTWARE, |_| println!("event"));
@@ -134,6 +188,14 @@ fn main() {
             b'b' => {
                 submit(&[(HEADER.into(), 16, 1, 0)]);
                 println!("device {:#x}", load::<u32>(DISK + 0x70));
+            }
+            b'g' => {
+                hart::start_at(1, follow_generations);
+                while !LISTENING.load(SeqCst) {}
+                let old = load::<u64>(GENERATION_ID + 8);
+                println!("listening");
+                while load::<u64>(GENERATION_ID + 8) == old {}
+                println!("handled: {}", HANDLED.load(SeqCst));
             }
             b'r' => _ = sbi::call(sbi::RESET, 0, [1, 0]),
             b'q' => return,
