@@ -238,11 +238,11 @@ mod tests {
         output.write(b"a");
         (&reader).read_exact(&mut [0]).unwrap();
         while !lock(&output.0.state).asleep {
-            thread::sleep(LINGER);
+            std::thread::sleep(LINGER);
         }
         output.write(b"");
         // Time for a thread that was woken in vain to go back to sleep.
-        thread::sleep(4 * LINGER);
+        std::thread::sleep(4 * LINGER);
         output.write(b"b");
         assert!(poll(reader.as_fd(), libc::POLLIN, 60_000));
     }

@@ -191,7 +191,7 @@ fn main() {
             }
             b'g' => {
                 hart::start_at(1, follow_generations);
-                while !LISTENING.load(SeqCst) {}
+                time::wait_until("hart 1 listens", || LISTENING.load(SeqCst));
                 let old = load::<u64>(GENERATION_ID + 8);
                 println!("listening");
                 while load::<u64>(GENERATION_ID + 8) == old {}
