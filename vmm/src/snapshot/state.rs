@@ -134,7 +134,7 @@ impl Processor {
             let [saved, host] =
                 [self, host].map(|it| it.cache_blocks.map(|size| size.unwrap_or(0)));
             format!(
-                "its blocks for Zicbom, Zicboz and Zicbop have {host:?} bytes, and the guest's {saved:?}"
+                "its cache blocks for Zicbom, Zicboz and Zicbop have {host:?} bytes, and the guest's {saved:?}"
             )
         } else if self.imsic_ids > host.imsic_ids {
             let [saved, host] = [self, host].map(|it| it.imsic_ids.unwrap_or(0));

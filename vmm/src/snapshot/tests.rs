@@ -78,7 +78,8 @@ fn the_stored_snapshot_of_version_1_opens_and_fits_the_devices() {
     // The board has two harts, and the file one.
     let board = Board::new(DeviceOptions::default(), 3 << 20, true).unwrap();
     let error = board.devices.restore(&state.devices).unwrap_err();
-    assert!(error.to_string().contains("the number of harts"));
+    let expected = "the PLIC does not fit the snapshot: its number of harts is 1 there, and 2 here";
+    assert_eq!(error.to_string(), expected);
 }
 
 #[test]
