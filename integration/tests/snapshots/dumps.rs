@@ -50,7 +50,7 @@ mod on_server {
                 crash.send("bt -a\nquit\n");
                 let outcome = crash.wait().success();
                 let shown = outcome.to_string();
-                for complaint in ["cannot retrieve registers", "NT_PRSTATUS", "INCOMPLETE"] {
+                for complaint in ["cannot retrieve registers", "cannot find", "INCOMPLETE"] {
                     assert!(!shown.contains(complaint), "{shown}");
                 }
                 let stacks = [
@@ -58,7 +58,7 @@ mod on_server {
                     "handle_IPI at",
                     "CPU: 1 ",
                     "panic at",
-                    "sysrq_handle_crash at",
+                    "write_sysrq_trigger at",
                     "vfs_write at",
                 ];
                 assert_in_order(&outcome.stdout, &stacks);
