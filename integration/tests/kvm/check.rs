@@ -14,8 +14,8 @@ mod on_plic {
 
     #[test]
     fn counters_that_can_interrupt_only_the_host_are_not_denied() {
-        assert!(finding("perf").contains(" yes "));
         let line = finding("Sscofpmf");
+        assert!(line.contains(" yes "), "{line}");
         assert!(line.contains("AIA") && !line.contains("timer"), "{line}");
     }
 }
