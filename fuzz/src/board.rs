@@ -7,9 +7,10 @@ use std::{fs, iter};
 
 use tempfile::NamedTempFile;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use vmm::boot::Platform;
-use vmm::devices::{DeviceOptions, Devices, DiskOption, Interrupts, Wiring};
-use vmm::layout::{IRQ_SOURCES, RAM_BASE};
+use vmm::arch::Platform;
+use vmm::arch::layout::{IRQ_SOURCES, RAM_BASE};
+use vmm::config::{DeviceConfig, DiskConfig};
+use vmm::devices::{Devices, IrqChip, Wiring};
 
 pub const HARTS: usize = 3;
 pub const RAM: usize = 64 << 10;
@@ -26,7 +27,7 @@ pub struct Board {
 
 struct Lines;
 
-impl Interrupts for Lines {
+impl IrqChip for Lines {
     fn set_line(&self, irq: u32, _: bool) {
         assert!((1..=IRQ_SOURCES).contains(&irq));
     }
@@ -35,7 +36,9 @@ impl Interrupts for Lines {
         assert!(hart < HARTS);
     }
 
-    fn take_acks(&self, _: u32) -> u32 {
+    fn signal_msi(&self, _: u64, _: u32) {}
+
+    fn take_acks(&self, _: u64) -> u32 {
         0
     }
 }
@@ -51,13 +54,13 @@ impl Board {
         let option = |(disk, read_only): (&NamedTempFile, bool)| {
             fs::write(disk, DISK).unwrap();
             let path = disk.path().into();
-            DiskOption {
+            DiskConfig {
                 path,
                 read_only,
                 unchanged: false,
             }
         };
-        let options = DeviceOptions {
+        let options = DeviceConfig {
             disk: disks.iter().zip([false, true]).map(option).collect(),
             net: vec!["tap=none,mac=02:00:00:00:00:01".parse().unwrap()],
             serial: Some("/dev/null".into()),
@@ -74,7 +77,7 @@ impl Board {
         let tap = |_: &str| Ok(OwnedFd::from(near.try_clone()?).into());
         let memory = ram(RAM);
         Self {
-            devices: Devices::with_taps(&options, memory.clone(), wiring, tap).unwrap(),
+            devices: Devices::with_taps(&options, (&memory).into(), wiring, tap).unwrap(),
             memory,
             cable,
             disks,

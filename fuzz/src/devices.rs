@@ -2,7 +2,7 @@
 //! resets and snapshots in between.
 
 use vm_memory::{Bytes, GuestAddress};
-use vmm::layout::{PLIC_BASE, RAM_BASE, RTC_BASE, UART_BASE, VMGENID_BASE, virtio_base};
+use vmm::arch::layout::{PLIC_BASE, RAM_BASE, RTC_BASE, UART_BASE, VMGENID_BASE, virtio_base};
 
 use crate::board::Board;
 use crate::{Input, words};
@@ -51,8 +51,10 @@ pub(crate) fn drive(board: &Board, input: &[u8]) {
                 let (address, width) =
                     (input.pick(&WINDOWS) + input.number(2), input.pick(&WIDTHS));
                 match access {
-                    STORE => devices.write(address, &input.number(width).to_le_bytes()[..width]),
-                    _ => devices.read(address, &mut [0; 8][..width]),
+                    STORE => devices
+                        .bus
+                        .write(address, &input.number(width).to_le_bytes()[..width]),
+                    _ => devices.bus.read(address, &mut [0; 8][..width]),
                 };
             }
             PUT => {

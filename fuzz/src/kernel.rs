@@ -6,8 +6,8 @@ use std::io::Write;
 use flate2::{Compression, write::GzEncoder};
 use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use tempfile::NamedTempFile;
+use vmm::arch::layout::{KERNEL_BASE, RAM_BASE};
 use vmm::boot::{Boot, Kernel};
-use vmm::layout::{KERNEL_BASE, RAM_BASE};
 
 use crate::board::{Board, platform, ram};
 use crate::words;

@@ -9,7 +9,9 @@ use std::rc::Rc;
 use event_manager::{EventManager, SubscriberId, SubscriberOps};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use vmm::qmp::{Command, Error, Framer, Request, Server, Socket, exact, files, schema, tools};
+use vmm::qmp::{Command, Error, Framer, Request, Server, schema};
+use vmm::sys::socket::Socket;
+use vmm::{debug, inspect};
 
 /// What a socket takes without a reader.
 const MAX_INPUT: usize = 64 << 10;
@@ -64,14 +66,14 @@ impl Host {
 fn answer(command: &Command) -> Result<Value, Error> {
     Ok(match command.name.as_str() {
         "inject-sse" => json!(command.arguments::<schema::Inject>()?),
-        "inject-storm" => json!(command.arguments::<tools::Storm>()?),
-        "inject-memory-error" => json!(command.arguments::<tools::MemoryError>()?),
-        "inject-sse-at" => json!(command.arguments::<exact::InjectAt>()?),
-        "sweep-sse" => json!(command.arguments::<exact::Sweep>()?),
-        "profile" => json!(command.arguments::<tools::Profile>()?),
-        "job-cancel" => json!(command.arguments::<tools::JobId>()?),
-        "save-snapshot" => json!(command.arguments::<files::SaveSnapshot>()?),
-        "dump-guest-memory" => json!(command.arguments::<files::DumpGuestMemory>()?),
+        "inject-storm" => json!(command.arguments::<schema::Storm>()?),
+        "inject-memory-error" => json!(command.arguments::<schema::MemoryError>()?),
+        "inject-sse-at" => json!(command.arguments::<debug::schema::InjectAt>()?),
+        "sweep-sse" => json!(command.arguments::<debug::schema::Sweep>()?),
+        "profile" => json!(command.arguments::<inspect::schema::Profile>()?),
+        "job-cancel" => json!(command.arguments::<schema::JobId>()?),
+        "save-snapshot" => json!(command.arguments::<schema::SaveSnapshot>()?),
+        "dump-guest-memory" => json!(command.arguments::<schema::DumpGuestMemory>()?),
         _ => json!(command.no_arguments()?),
     })
 }

@@ -7,9 +7,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use twox_hash::XxHash64;
-use vmm::layout::PAGE_SIZE;
-use vmm::snapshot::pages::Pages;
-use vmm::snapshot::{self, HartState, Processor, RAM_OFFSET, Shape, Snapshot, State};
+use vmm::arch::layout::PAGE_SIZE;
+use vmm::memory::pages::Pages;
+use vmm::snapshot::{self, HartState, Processor, RAM_OFFSET, SavedConfig, Snapshot, State};
 
 use crate::board::{Board, HARTS, RAM, platform};
 use crate::sbi::Machine;
@@ -40,7 +40,7 @@ pub fn run(input: &[u8]) -> bool {
         return false;
     };
     // The restore maps these without looking again.
-    let memory = snapshot.state.shape.memory;
+    let memory = snapshot.state.config.memory;
     for extent in &snapshot.extents {
         assert!(extent.start < extent.end && extent.end <= memory);
         assert!((extent.start | extent.end).is_multiple_of(PAGE_SIZE));
@@ -83,7 +83,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             ..HartState::default()
         }
     });
-    let shape = Shape {
+    let config = SavedConfig {
         cpus: HARTS.try_into().unwrap(),
         memory: RAM as u64,
         hidden: vec!["aia".into()],
@@ -98,7 +98,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         devices::drive(board, &devices::seeds()[0]);
         board.devices.pause();
         let state = State {
-            shape,
+            config,
             processor: Processor::of(&platform()),
             time: 0,
             harts: harts.into(),

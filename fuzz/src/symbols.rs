@@ -1,7 +1,7 @@
 //! Symbol files, and every question that the tools ask of them.
 
-use vmm::symbols::Symbols;
-use vmm::unwind::Context;
+use vmm::inspect::symbols::Symbols;
+use vmm::inspect::unwind::Context;
 
 use crate::kernel::elf_header;
 use crate::words;

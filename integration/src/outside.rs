@@ -25,3 +25,12 @@ pub fn hartbreak(options: &[&str], args: &[&str]) -> Command {
     command.arg(files::hartbreak()).args(args);
     command
 }
+
+/// The same as root, once the bridge is installed.
+pub fn bridged_hartbreak(options: &[&str], args: &[&str]) -> Command {
+    let mut command = xtask(&["host", "--no-build"]);
+    let script = r#""$0" bridge install >&2 && exec "$0" "$@""#;
+    command.args(options).args(["--", "sh", "-c", script]);
+    command.arg(files::hartbreak()).args(args);
+    command
+}

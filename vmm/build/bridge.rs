@@ -6,7 +6,7 @@ use std::process::Command;
 
 use super::Result;
 
-const SOURCE: &str = "src/vm/bridge/hooks.bpf.c";
+const SOURCE: &str = "src/kvm/bridge/hooks.bpf.c";
 
 pub fn build() -> Result {
     println!("cargo::rerun-if-changed={SOURCE}");

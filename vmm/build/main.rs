@@ -21,11 +21,6 @@ fn main() -> ExitCode {
              CARGO_TARGET_RISCV64GC_UNKNOWN_LINUX_GNU_LINKER=riscv64-linux-gnu-gcc"
         );
     }
-    // It spares a launch most of its page faults, and would slow the link of a quick build.
-    if env::var("OPT_LEVEL").as_deref() == Ok("3") {
-        let folder = env!("CARGO_MANIFEST_DIR");
-        println!("cargo::rustc-link-arg-bins=-T{folder}/build/order.ld");
-    }
     // Both are tried, so that one run names everything that the toolchain lacks.
     let parts = [
         ("the built-in guest", guest::build()),

@@ -1,29 +1,36 @@
-//! The Hartbreak VMM.
+//! The Hartbreak VMM. `docs/architecture.md` describes it.
 //!
-//! [`vm`] runs a guest on KVM, and exists only on RISC-V. All else builds and is tested anywhere.
+//! Each module uses only those that come before it here. All of it builds, and has its unit tests
+//! run, on any Linux machine; [`kvm::open`] refuses one that is not RISC-V.
+
+pub mod sys;
+
+pub mod config;
+
+pub mod arch;
+
+pub mod memory;
+
+pub mod kvm;
+
+pub mod devices;
 
 pub mod boot;
-pub mod cli;
-pub mod devices;
-pub mod doorbell;
-pub mod dump;
-pub mod endpoint;
-pub mod file_lock;
-pub mod heap;
-pub mod instruction;
-pub mod layout;
-pub mod log;
-pub mod options;
-pub mod output;
-pub mod output_file;
-pub mod paging;
-pub mod progress;
-pub mod qmp;
-pub mod ras;
+
+pub mod events;
+
+pub mod vcpu;
+
+pub mod machine;
+
 pub mod snapshot;
-pub mod symbols;
-pub mod sync;
-pub mod units;
-pub mod unwind;
-#[cfg_attr(not(target_arch = "riscv64"), path = "vm/foreign.rs")]
-pub mod vm;
+
+pub mod inspect;
+
+pub mod debug;
+
+pub mod qmp;
+
+pub mod event_loop;
+
+pub mod cli;

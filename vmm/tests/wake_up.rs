@@ -1,31 +1,31 @@
 //! A model check of raise, kick and deliver: no wake-up is lost, and nothing is delivered twice.
 //!
-//! The SSE state machine and the doorbell are the real code, on shuttle's locks and atomics. Only
-//! the hart's loop and KVM are stood in for. Nothing rings a hart until every occurrence has ended,
+//! The SSE state machine and the requests are the real code, on shuttle's locks and atomics. Only
+//! the hart's loop and KVM are stood in for. Nothing kicks a hart until every occurrence has ended,
 //! so a lost wake-up shows as a deadlock.
 
 #![cfg(not(target_arch = "riscv64"))]
 
-#[path = "../src/doorbell.rs"]
-#[expect(dead_code, reason = "there are no roll calls here")]
-mod doorbell;
 #[path = "../../vsbi/tests/properties/machine.rs"]
 #[allow(dead_code, reason = "its host is for one thread")]
 mod machine;
+#[path = "../src/vcpu/requests.rs"]
+#[expect(dead_code, reason = "no hart waits for another here")]
+mod requests;
 
 use std::ops::DerefMut;
 use std::sync::Arc;
 
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
-use shuttle::sync::atomic::{AtomicU8, Ordering};
-use shuttle::sync::{self, Condvar, Mutex};
+use shuttle::sync::atomic::{self, AtomicU8, Ordering};
+use shuttle::sync::{Condvar, Mutex};
 use shuttle::{Config, FailurePersistence, Runner, thread};
 use vsbi::abi::sse::{EventId, Function};
 use vsbi::platform::Call;
 use vsbi::sse::{Host, Notice, Origin, Reply, Sse, Ticket};
 
-use doorbell::{Doorbell, Reason};
 use machine::{Cpu, Ram};
+use requests::{Request, Requests};
 
 const HARTS: usize = 2;
 const LOCAL: EventId = EventId::LOCAL_SOFTWARE;
@@ -48,15 +48,15 @@ impl<T> vsbi::sse::Lock<T> for Lock<T> {
 }
 
 #[derive(Default)]
-struct Link {
-    doorbell: Doorbell,
+struct Kicker {
+    requests: Requests,
     immediate_exit: AtomicU8,
     asleep: (Mutex<()>, Condvar),
 }
 
-impl Link {
-    fn ring(&self, reason: Reason) {
-        self.doorbell.ring(reason, || {
+impl Kicker {
+    fn kick(&self, request: Request) {
+        self.requests.make(request, || {
             self.immediate_exit.store(1, Ordering::SeqCst);
             drop(self.asleep.0.lock());
             self.asleep.1.notify_one();
@@ -83,7 +83,7 @@ struct Record {
 
 #[derive(Default)]
 struct Harts {
-    links: [Link; HARTS],
+    kickers: [Kicker; HARTS],
     record: Mutex<Record>,
     changed: Condvar,
 }
@@ -106,7 +106,7 @@ impl Host for Harts {
     type Lock<T> = Lock<T>;
 
     fn kick(&self, hart: usize) {
-        self.links[hart].ring(Reason::Event);
+        self.kickers[hart].kick(Request::Event);
     }
 
     fn observe(&self, notice: Notice) {
@@ -140,14 +140,14 @@ fn call(sse: &Sse<Harts>, hart: usize, cpu: &mut Cpu, function: Function, args: 
 
 /// The shape of `Hart::turn`. A request ends it.
 fn run_hart(sse: &Sse<Harts>, hart: usize, script: &[Step]) {
-    let (link, mut cpu) = (&sse.host().links[hart], Cpu::default());
+    let (kicker, mut cpu) = (&sse.host().kickers[hart], Cpu::default());
     let (mut script, mut handlers, mut due) = (script.iter(), Vec::new(), false);
     let mut idle = false;
     loop {
-        let reasons = link.doorbell.take(&link.immediate_exit);
-        if reasons.has(Reason::Request) {
+        let pending = kicker.requests.take(&kicker.immediate_exit);
+        if pending.has(Request::Work) {
             return;
-        } else if !reasons.is_empty() {
+        } else if !pending.is_empty() {
             due = true;
             continue;
         }
@@ -171,7 +171,7 @@ fn run_hart(sse: &Sse<Harts>, hart: usize, script: &[Step]) {
                 _ = call(Function::Inject, [event.0.into(), on as u64])
             }
             Some(Step::Stop) => sse.stop_hart(hart),
-            None if std::mem::replace(&mut idle, true) => link.wait(),
+            None if std::mem::replace(&mut idle, true) => kicker.wait(),
             None => sse.host().update(|record| record.scripts_done += 1),
         }
     }
@@ -214,9 +214,9 @@ fn scenario(scripts: [&'static [Step]; HARTS], raises: &'static [&'static [(Even
     };
     let occurrences: u64 = counts().iter().map(|it| it.raised - it.merged).sum();
     host.wait_until(|record| record.ended.len() as u64 == occurrences);
-    host.links
+    host.kickers
         .iter()
-        .for_each(|link| link.ring(Reason::Request));
+        .for_each(|kicker| kicker.kick(Request::Work));
     harts.into_iter().for_each(|hart| hart.join().unwrap());
 
     assert!(

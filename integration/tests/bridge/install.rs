@@ -103,7 +103,7 @@ mod on_server {
                         .iter()
                         .map(|program| &program["jited"])
                         .collect::<Vec<_>>(),
-                    [true; 3]
+                    [true; 4]
                 );
 
                 let mut user = Vm::start(&["--cmdline", "idle transport=standard"]);

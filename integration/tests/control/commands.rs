@@ -6,7 +6,7 @@ use std::process::Command;
 
 use integration::{Process, Qmp, Value, files, json};
 
-use crate::{paused, puppet, status};
+use crate::{inject_target, paused, status};
 
 #[track_caller]
 fn refused(qmp: &mut Qmp, command: &str, arguments: Value, class: &str, cause: &str) {
@@ -77,7 +77,7 @@ fn every_listed_command_exists_and_refuses_an_unknown_argument() {
 
 #[test]
 fn query_cpus_fast_names_a_thread_for_each_hart() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     let cpus = vm.qmp().call("query-cpus-fast", json!({}));
     let mut threads = std::collections::BTreeSet::new();
     for (index, cpu) in cpus.as_array().unwrap().iter().enumerate() {
@@ -91,7 +91,7 @@ fn query_cpus_fast_names_a_thread_for_each_hart() {
 
 #[test]
 fn each_change_of_state_is_one_event_for_every_client_that_has_negotiated() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     let mut shy = Qmp::greeted(vm.connect());
     let (mut driver, mut watcher) = (vm.qmp(), vm.qmp());
     for (command, state) in [("stop", "paused"), ("cont", "running")] {
@@ -121,7 +121,7 @@ fn each_change_of_state_is_one_event_for_every_client_that_has_negotiated() {
 
 #[test]
 fn inject_sse_refuses_bad_arguments_and_raises_nothing() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     let mut qmp = vm.qmp();
     let before = qmp.call("query-sse", json!({}));
     let event = "local-software";
@@ -156,7 +156,7 @@ fn inject_sse_refuses_bad_arguments_and_raises_nothing() {
 
 #[test]
 fn a_client_that_waits_holds_up_no_other() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     let wait = json!({"event": "local-software", "hart": 2, "wait": true, "timeout": 600});
     let mut waiter = vm.qmp();
     waiter.send(json!({"execute": "inject-sse", "arguments": wait}).to_string());
@@ -213,7 +213,7 @@ fn the_socket_is_its_owners_alone_whatever_the_umask() {
 
 #[test]
 fn qemus_own_client_drives_a_vm() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     let script = files::source("integration/tests/control/qemu_client.py");
     Process::run(Command::new("python3").args([&script, &vm.socket()])).success();
     vm.wait_for("local-software on 0");

@@ -13,8 +13,8 @@ mod run;
 use integration::{Qmp, Vm, files, json};
 
 /// A VM whose hart 0 takes every event, and prints `EVENT on 0`.
-fn puppet() -> Vm {
-    let kernel = files::guest("puppet");
+fn inject_target() -> Vm {
+    let kernel = files::guest("inject-target");
     let mut vm = Vm::start(&["--kernel", &kernel, "--cpus", "7"]);
     vm.wait_for("ready");
     vm

@@ -10,7 +10,7 @@ mod on_server {
     use integration::linux::on_host;
     use integration::{Outcome, Process, Qmp, Vm, eventually, files, json, patience, temp_dir};
 
-    use crate::{cap, unruly};
+    use crate::{cap, hostile};
 
     fn capped_vm() -> (Vm, Qmp) {
         let mut vm = Vm::start(&["--kernel", &files::guest("tiny"), "--paused"]);
@@ -171,7 +171,7 @@ mod on_server {
 
     #[test]
     fn thousands_of_faults_make_a_page_of_log() {
-        let mut vm = unruly("litter", 1);
+        let mut vm = hostile("litter", 1);
         vm.qmp().call("quit", json!({}));
         let log = vm.wait().success().stderr;
         let lines = |text| log.lines().filter(|line| line.contains(text)).count();

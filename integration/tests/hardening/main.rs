@@ -10,9 +10,9 @@ mod stalls;
 use integration::{Vm, files};
 
 /// A VM whose guest does as `act` says, and can be saved.
-fn unruly(act: &str, harts: usize) -> Vm {
+fn hostile(act: &str, harts: usize) -> Vm {
     let options = format!("--disable-ext kvm-pmu --cpus {harts} --cmdline act={act} --kernel");
-    let kernel = files::guest("unruly");
+    let kernel = files::guest("hostile");
     let mut vm = Vm::start(&Vec::from_iter(options.split(' ').chain([&*kernel])));
     vm.wait_for("ready");
     vm

@@ -9,14 +9,14 @@ use std::time::Instant;
 
 use integration::{Qmp, Value, Vm, eventually, json, patience, place};
 
-use crate::unruly;
+use crate::hostile;
 
 const HARTS: usize = 8;
 /// The events that only we raise.
 const OURS: [&str; 2] = ["local-software", "global-software"];
 const FATES: [&str; 4] = ["delivered", "merged", "dropped", "pending"];
 const ENDINGS: [&str; 3] = ["completed", "abandoned", "running"];
-/// Every so many rounds end in a reset. The first cycle lets the allocator settle.
+/// Every so many rounds end in a reset. The first cycle opens every descriptor.
 const CYCLE: u64 = 2;
 
 /// Sums of counts, by name.
@@ -172,9 +172,9 @@ fn every_event_is_accounted_for_and_nothing_grows() {
     let (goal, count) = if place::long() {
         (1_000_000, 150)
     } else {
-        (5_000, 12)
+        (25_000, 12)
     };
-    let mut vm = unruly("soak", HARTS);
+    let mut vm = hostile("soak", HARTS);
     let mut soak = Soak {
         qmp: vm.qmp(),
         stormers: (0..=HARTS).map(|_| vm.qmp()).collect(),
@@ -184,11 +184,13 @@ fn every_event_is_accounted_for_and_nothing_grows() {
         hart_stops: 0,
     };
     let (began, mut footprints, mut rounds) = (Instant::now(), Vec::new(), 0);
+    let mut raised = Vec::new();
     let all = loop {
         rounds += 1;
         soak.round(count, rounds % CYCLE == 0);
         let all = soak.audit();
         footprints.push(soak.footprint());
+        raised.push(all.sum(&["raised"]));
         if rounds % 10 == 0 {
             let (raised, now) = (all.sum(&["raised"]), footprints.last());
             println!(
@@ -196,12 +198,11 @@ fn every_event_is_accounted_for_and_nothing_grows() {
                 began.elapsed()
             );
         }
-        if all.sum(&["raised"]) >= goal && rounds >= 2 * CYCLE && soak.hart_stops > 0 {
+        if all.sum(&["raised"]) >= goal && rounds >= 6 * CYCLE && soak.hart_stops > 0 {
             break all;
         }
     };
     let settled = &footprints[usize::try_from(CYCLE).unwrap() - 1..];
-    let (memory, descriptors) = settled[0];
     println!(
         "{rounds} pauses and snapshots, {} resets and {} hart stops in {:.0?}",
         rounds / CYCLE,
@@ -210,12 +211,17 @@ fn every_event_is_accounted_for_and_nothing_grows() {
     );
     println!("all events: {:?}\nthe host's: {:?}", all.0, soak.sent.0);
     println!("KiB outside RAM and descriptors, by round: {footprints:?}");
-    // Less than a byte for each event of the long run.
+    // A plateau: the second half's peak exceeds the first's by less than 50 bytes an event, and in
+    // the long run by less than one or two.
+    let half = footprints.len() / 2;
+    let peak = |rounds: &[(u64, usize)]| rounds.iter().map(|now| now.0).max().unwrap();
+    let growth = peak(&footprints[half..]).saturating_sub(peak(&footprints[..half])) << 10;
+    let events = all.sum(&["raised"]) - raised[half - 1];
     assert!(
-        settled
-            .iter()
-            .all(|now| now.0 <= memory + 512 && now.1 == descriptors)
+        growth < (50 * events).min(512 << 10),
+        "{growth} bytes more after {events} events"
     );
+    assert!(settled.iter().all(|now| now.1 == settled[0].1));
     assert!(FATES[..3].iter().all(|fate| all.sum(&[fate]) > 0));
     soak.qmp.call("quit", json!({}));
     assert_eq!(soak.vm.wait().success().stderr, "");

@@ -10,7 +10,7 @@ mod on_server {
         Direct, Process, Qmp, Value, eventually, files, hartbreak, json, patience, temp_dir,
     };
 
-    use crate::{cap, unruly};
+    use crate::{cap, hostile};
 
     fn waited_event(hart: usize) -> Value {
         let timeout = patience().as_secs();
@@ -19,7 +19,7 @@ mod on_server {
 
     #[test]
     fn not_a_client_that_sends_on_and_never_reads() {
-        let mut vm = unruly("none", 1);
+        let mut vm = hostile("none", 1);
         let (deaf, mut other) = (vm.qmp(), vm.qmp());
         cap(&vm, 2 << 20);
         deaf.stream().set_nonblocking(true).unwrap();
@@ -43,7 +43,7 @@ mod on_server {
 
     #[test]
     fn not_a_handler_that_never_completes_among_harts_that_inject_without_end() {
-        let mut vm = unruly("flood", 8);
+        let mut vm = hostile("flood", 8);
         let mut qmp = vm.qmp();
         cap(&vm, 2 << 20);
         // While anybody waits, the main thread hears of every handler that the flood completes.
@@ -81,7 +81,8 @@ mod on_server {
         let dir = temp_dir();
         let socket = dir.path().join("qmp");
         let mut run = hartbreak(&["run", "--cmdline", "act=litter", "--qmp"]);
-        run.arg(&socket).args(["--kernel", &files::guest("unruly")]);
+        run.arg(&socket)
+            .args(["--kernel", &files::guest("hostile")]);
         run.stdin(Stdio::null()).stdout(pipe.try_clone().unwrap());
         let mut vm = Direct(run.stderr(pipe).spawn().unwrap());
         let mut qmp = Qmp::connect(&socket);

@@ -81,7 +81,7 @@ impl Reader {
         let waits = || line.contains("--paused") && socket.as_ref().unwrap().exists();
         eventually("the guest is up", || {
             let console = vm.stdout();
-            // That is all that the `keepsake` guest prints.
+            // That is all that the `snapshot-fixture` guest prints.
             let up = console.trim() == "?" || UP.iter().any(|text| console.contains(text));
             up || waits() || !vm.is_running()
         });

@@ -17,7 +17,7 @@ fn kibibytes(vm: &Vm, field: &str) -> u64 {
 
 #[test]
 fn a_guest_that_may_use_kvms_pmu_is_refused() {
-    let (slot, kernel) = (Slot::new(), files::guest("keepsake"));
+    let (slot, kernel) = (Slot::new(), files::guest("snapshot-fixture"));
     let mut vm = Vm::start(&["--kernel", &kernel]);
     vm.wait_for("?");
     let outcome = vm.cli(&["snapshot", &slot.path()]);

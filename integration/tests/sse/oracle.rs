@@ -4,7 +4,8 @@ mod outside {
     use integration::{Process, files, outside, place};
 
     /// The options of a host, and the transport to use on it.
-    const HOSTS: [(&[&str], &str); 2] = [
+    const HOSTS: [(&[&str], &str); 3] = [
+        (&["--profile", "server"], "standard"),
         (&["--profile", "server", "--no-bridge"], "alias"),
         (&["--profile", "plain", "--no-bridge"], "alias"),
     ];
@@ -70,7 +71,10 @@ mod outside {
                     "--cmdline",
                     &cmdline,
                 ];
-                let mut command = outside::hartbreak(host, &args);
+                let mut command = match transport {
+                    "standard" => outside::bridged_hartbreak(host, &args),
+                    _ => outside::hartbreak(host, &args),
+                };
                 let trace = Process::run(&mut command).success().stdout;
                 for (number, (ours, theirs)) in (1..).zip(trace.lines().zip(&expected)) {
                     assert_eq!(ours, theirs, "line {number} on {host:?} with {cmdline}");

@@ -51,15 +51,15 @@ mod on_server {
                 "--cpus",
                 "2",
                 "--kernel",
-                &files::guest("astray"),
+                &files::guest("bad-stack"),
                 "--cmdline",
                 &cmdline,
             ]);
-            vm.wait_for("astray: ready");
-            let text = backtrace_with(&mut vm, &[], &["astray+0x0"]);
+            vm.wait_for("bad-stack: ready");
+            let text = backtrace_with(&mut vm, &[], &["bad_stack+0x0"]);
             assert_in_order(
                 &text,
-                &["astray+0x0", "astray_caller+0x", "hart 1: stopped"],
+                &["bad_stack+0x0", "bad_stack_caller+0x", "hart 1: stopped"],
             );
             assert_eq!(text.matches('#').count(), 2 + returns, "{case}: {text}");
 
@@ -95,7 +95,7 @@ mod on_server {
         let mut vm = Vm::start(&["--kernel", &path("kernel"), "--cmdline", "hang"]);
         vm.wait_for("is stuck");
         std::fs::remove_file(path("kernel")).unwrap();
-        std::fs::copy(files::guest("astray"), path("kernel")).unwrap();
+        std::fs::copy(files::guest("bad-stack"), path("kernel")).unwrap();
         // Once it has printed, it is in no callee.
         eventually("the hart hangs", || {
             let text = backtrace_with(&mut vm, &[], &["wait_for_device"]);

@@ -4,7 +4,6 @@ mod cache;
 mod demo;
 mod dist;
 mod host;
-mod order;
 mod process;
 mod shell;
 mod stage;
@@ -35,8 +34,6 @@ enum Task {
     Firmware(shell::OnFirmware),
     /// Build the static binary, a .deb and a tarball, in target/dist
     Dist,
-    /// Find the code that a launch runs, and list it in vmm/build/order.ld
-    Order,
     /// Run cargo with the RISC-V targets set up
     #[command(disable_help_flag = true)]
     Cargo {
@@ -59,7 +56,6 @@ fn run(task: Task) -> Result<ExitCode> {
         }
         Task::Host(task) => task.run(),
         Task::Firmware(task) => task.run(),
-        Task::Order => order::run(),
         Task::Dist => dist::run(),
         Task::Cargo { dynamic, args } => {
             let mut cargo = toolchain::cargo_linking(dynamic)?;

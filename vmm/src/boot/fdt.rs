@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use vm_fdt::{Error, FdtWriter};
 
-use super::Platform;
-use crate::devices::{fill_random, finisher};
-use crate::layout::{
+use crate::arch::Platform;
+use crate::arch::layout::{
     APLIC_BASE, APLIC_SIZE, FINISHER_BASE, IMSIC_BASE, IRQ_SOURCES, PAGE_SIZE, PLIC_BASE,
     PLIC_SIZE, RAM_BASE, RTC_BASE, RTC_IRQ, UART_BASE, UART_IRQ, VMGENID_BASE, VMGENID_IRQ,
     VMGENID_SIZE, virtio_base, virtio_irq,
 };
+use crate::devices::finisher;
+use crate::sys::fill_random;
 
 /// The phandle of the APLIC or the PLIC.
 const WIRED: u32 = 1;
@@ -30,7 +31,7 @@ type Result<T = ()> = std::result::Result<T, Error>;
 
 /// What `/chosen` hands to the kernel.
 pub struct Chosen<'a> {
-    pub cmdline: &'a str,
+    pub cmdline: &'a std::ffi::CStr,
     pub initrd: Option<Range<u64>>,
 }
 
@@ -54,9 +55,9 @@ pub fn build(platform: &Platform, ram: u64, chosen: &Chosen, virtio_slots: u32) 
         node(fdt, "reserved-memory", |fdt| {
             cells(fdt, 2, 2)?;
             fdt.property_null("ranges")?;
-            let base = crate::layout::ras_base(RAM_BASE + ram);
+            let base = crate::arch::layout::ras_base(RAM_BASE + ram);
             node(fdt, &format!("error-sources@{base:x}"), |fdt| {
-                crate::ras::describe(fdt, base)
+                crate::arch::ras::describe(fdt, base)
             })
         })?;
         node(fdt, "cpus", |fdt| cpus(fdt, platform))?;
@@ -82,7 +83,7 @@ fn pad(mut dtb: Vec<u8>) -> Result<Vec<u8>> {
 
 impl Chosen<'_> {
     fn write(&self, fdt: &mut FdtWriter) -> Result {
-        fdt.property_string("bootargs", self.cmdline)?;
+        fdt.property("bootargs", self.cmdline.to_bytes_with_nul())?;
         fdt.property_string("stdout-path", &format!("/soc/serial@{UART_BASE:x}"))?;
         if let Some(initrd) = &self.initrd {
             fdt.property_u64("linux,initrd-start", initrd.start)?;
@@ -153,13 +154,10 @@ fn soc(fdt: &mut FdtWriter, platform: &Platform, virtio_slots: u32) -> Result {
         fdt.property_u32("clock-frequency", 3_686_400)?;
         interrupt(fdt, UART_IRQ, LEVEL_HIGH)
     })?;
-    device(
-        fdt,
-        "rtc",
-        "google,goldfish-rtc",
-        [RTC_BASE, PAGE_SIZE],
-        |fdt| interrupt(fdt, RTC_IRQ, LEVEL_HIGH),
-    )?;
+    let rtc = [RTC_BASE, PAGE_SIZE];
+    device(fdt, "rtc", "google,goldfish-rtc", rtc, |fdt| {
+        interrupt(fdt, RTC_IRQ, LEVEL_HIGH)
+    })?;
     let compatible = "sifive,test1\0sifive,test0\0syscon";
     device(fdt, "test", compatible, [FINISHER_BASE, PAGE_SIZE], |fdt| {
         fdt.property_phandle(FINISHER)
@@ -169,16 +167,11 @@ fn soc(fdt: &mut FdtWriter, platform: &Platform, virtio_slots: u32) -> Result {
         interrupt(fdt, VMGENID_IRQ, EDGE_RISING)
     })?;
     (0..virtio_slots).try_for_each(|slot| {
-        device(
-            fdt,
-            "virtio",
-            "virtio,mmio",
-            [virtio_base(slot), PAGE_SIZE],
-            |fdt| {
-                fdt.property_null("dma-coherent")?;
-                interrupt(fdt, virtio_irq(slot), EDGE_RISING)
-            },
-        )
+        let registers = [virtio_base(slot), PAGE_SIZE];
+        device(fdt, "virtio", "virtio,mmio", registers, |fdt| {
+            fdt.property_null("dma-coherent")?;
+            interrupt(fdt, virtio_irq(slot), EDGE_RISING)
+        })
     })
 }
 
@@ -192,41 +185,28 @@ fn aia(fdt: &mut FdtWriter, platform: &Platform, ids: u32) -> Result {
         fdt.property_u32("riscv,num-ids", ids)?;
         controller(fdt, IMSIC, 0)
     })?;
-    device(
-        fdt,
-        "interrupt-controller",
-        "riscv,aplic",
-        [APLIC_BASE, APLIC_SIZE],
-        |fdt| {
-            fdt.property_u32("msi-parent", IMSIC)?;
-            fdt.property_u32("riscv,num-sources", IRQ_SOURCES)?;
-            controller(fdt, WIRED, 2)
-        },
-    )
+    let reg = [APLIC_BASE, APLIC_SIZE];
+    device(fdt, "interrupt-controller", "riscv,aplic", reg, |fdt| {
+        fdt.property_u32("msi-parent", IMSIC)?;
+        fdt.property_u32("riscv,num-sources", IRQ_SOURCES)?;
+        controller(fdt, WIRED, 2)
+    })
 }
 
 fn plic(fdt: &mut FdtWriter, platform: &Platform) -> Result {
     let compatible = "sifive,plic-1.0.0\0riscv,plic0";
-    device(
-        fdt,
-        "interrupt-controller",
-        compatible,
-        [PLIC_BASE, PLIC_SIZE],
-        |fdt| {
-            // As on QEMU under OpenSBI, each hart's first context is machine mode's, marked absent.
-            let contexts = harts(platform).flat_map(|hart| {
-                [
-                    FIRST_HART + hart,
-                    u32::MAX,
-                    FIRST_HART + hart,
-                    SUPERVISOR_EXTERNAL,
-                ]
-            });
-            fdt.property_array_u32("interrupts-extended", &contexts.collect::<Vec<_>>())?;
-            fdt.property_u32("riscv,ndev", IRQ_SOURCES)?;
-            controller(fdt, WIRED, 1)
-        },
-    )
+    let reg = [PLIC_BASE, PLIC_SIZE];
+    device(fdt, "interrupt-controller", compatible, reg, |fdt| {
+        // As on QEMU under OpenSBI, each hart's first context is machine mode's, marked absent.
+        let contexts = harts(platform)
+            .flat_map(|hart| [u32::MAX, SUPERVISOR_EXTERNAL].map(|irq| [FIRST_HART + hart, irq]));
+        fdt.property_array_u32(
+            "interrupts-extended",
+            &contexts.flatten().collect::<Vec<_>>(),
+        )?;
+        fdt.property_u32("riscv,ndev", IRQ_SOURCES)?;
+        controller(fdt, WIRED, 1)
+    })
 }
 
 fn harts(platform: &Platform) -> impl Iterator<Item = u32> {

@@ -6,7 +6,7 @@ use object::{LittleEndian as Le, elf, pe};
 
 use super::Problem;
 use super::source::Source;
-use crate::layout::{KERNEL_BASE, RAM_BASE};
+use crate::arch::layout::{KERNEL_BASE, RAM_BASE};
 
 /// Linux maps itself with pages of this size, and reserves the whole of the last one.
 const MEGAPAGE: u64 = 2 << 20;
@@ -47,9 +47,9 @@ pub struct Segment {
 pub struct Image {
     pub segments: Vec<Segment>,
     pub entry: u64,
-    /// The end of all that the kernel occupies, BSS included.
-    pub end: u64,
-    /// The same, with what the kernel reserves behind that.
+    /// For an Image that linux-loader is to load: the address from which its `text_offset` counts.
+    pub linux_base: Option<u64>,
+    /// The end of all that the kernel occupies and reserves, BSS included.
     pub reserved_end: u64,
 }
 
@@ -82,13 +82,13 @@ impl Image {
         Self {
             segments: vec![all],
             entry: KERNEL_BASE,
-            end,
+            linux_base: None,
             reserved_end: end,
         }
     }
 
     /// Linux's Documentation/arch/riscv/boot-image-header.rst. Any megapage will do for an
-    /// Image, so its `text_offset` need not be heeded.
+    /// Image, so each goes to the same one. linux-loader ignores `image_size`.
     fn linux(source: &Source, head: &[u8]) -> Result<Self, Problem> {
         // The header gives the size in memory only. The EFI stub's sections give the file's.
         if let Ok(dos) = pe::ImageDosHeader::parse(head) {
@@ -99,12 +99,16 @@ impl Image {
             let sections = headers.sections(head, offset).map_err(damaged)?;
             source.require(0, sections.max_section_file_offset())?;
         }
-        let image_size = u64::from_le_bytes(head.as_chunks().0[2]);
-        let end = KERNEL_BASE.saturating_add(image_size.max(source.len()));
-        Ok(Self {
-            reserved_end: megapage_end(end),
-            ..Self::whole(source, end)
-        })
+        let [text_offset, image_size] = [1, 2].map(|at| u64::from_le_bytes(head.as_chunks().0[at]));
+        let mut image = Self::whole(
+            source,
+            megapage_end(KERNEL_BASE.saturating_add(image_size.max(source.len()))),
+        );
+        // With any other offset or a short header, it is no more than a flat file.
+        let is_usual = text_offset.is_multiple_of(MEGAPAGE) && head.len() >= 64;
+        image.linux_base = KERNEL_BASE.checked_sub(text_offset).filter(|_| is_usual);
+        image.segments.retain(|_| image.linux_base.is_none());
+        Ok(image)
     }
 
     fn elf(source: &Source, head: &[u8]) -> Result<Self, Problem> {
@@ -166,7 +170,7 @@ impl Image {
         Ok(Self {
             segments,
             entry,
-            end,
+            linux_base: None,
             reserved_end: if movable { megapage_end(end) } else { end },
         })
     }

@@ -5,7 +5,7 @@
 
 mod fdt;
 mod image;
-mod pages;
+mod loader;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -15,39 +15,46 @@ use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use linux_loader::cmdline::Cmdline;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap};
 
 use self::image::Image;
+use self::unpack::Packing;
+use crate::arch::Platform;
+use crate::arch::layout::{PAGE_SIZE, RAM_BASE, ras_base};
+use crate::devices::Devices;
+use crate::sys::index;
+
 pub(crate) use self::image::elf_header;
 pub(crate) use self::source::Source;
-use self::unpack::Packing;
-use crate::devices::Devices;
-use crate::layout::{PAGE_SIZE, RAM_BASE, ras_base};
+
+/// The ELF file of the guest that runs when no kernel is given. Only a build for RISC-V has it.
+#[cfg(target_arch = "riscv64")]
+pub static BUILT_IN_GUEST: &[u8] = include_bytes!(env!("HARTBREAK_GUEST"));
+#[cfg(not(target_arch = "riscv64"))]
+pub static BUILT_IN_GUEST: &[u8] = &[];
+
+/// As long as an argument of a Linux process can be.
+const MAX_CMDLINE: usize = 128 << 10;
 
 /// Why a guest cannot be loaded.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The kernel or the initrd is unreadable or unfit.
     #[error("cannot load {name}: {problem}")]
     File {
         /// What the file is for, and its path.
         name: String,
-        /// What is wrong with it.
         problem: Problem,
     },
-    /// RAM does not hold everything.
     #[error(
         "the guest has too little memory: loading it takes {0} MiB, and running it more; raise --memory",
         .needed.div_ceil(1 << 20)
     )]
-    TooLittleMemory {
-        /// Bytes of RAM that loading takes.
-        needed: u64,
-    },
-    /// The device tree cannot be built.
+    TooLittleMemory { needed: u64 },
+    #[error("cannot pass the command line: {0}")]
+    Cmdline(#[from] linux_loader::cmdline::Error),
     #[error("cannot build the device tree: {0}")]
     DeviceTree(#[from] vm_fdt::Error),
-    /// Guest memory is not one region at [`RAM_BASE`].
     #[error("cannot write guest memory: {0}")]
     Memory(#[from] GuestMemoryError),
 }
@@ -55,74 +62,36 @@ pub enum Error {
 /// What is wrong with a kernel or an initrd.
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
-    /// It cannot be opened or read.
     #[error("{0}")]
     Io(#[from] io::Error),
-    /// It is something else, named here.
     #[error("it is {0}; give a 64-bit RISC-V kernel as an ELF, Image or flat file")]
     Foreign(&'static str),
-    /// It is compressed in a format that we do not read.
     #[error("it is compressed with {0}; decompress it first, or use gzip or zstd")]
     Compression(String),
-    /// Its compressed data does not decode.
     #[error("it is truncated or damaged ({0}); fetch or build it again")]
     Damaged(String),
-    /// Its headers describe more than it holds.
     #[error("it is truncated: it has {actual} bytes of {expected}; fetch or build it again")]
-    Truncated {
-        /// The length that the headers imply.
-        expected: u64,
-        /// The length that it has.
-        actual: u64,
-    },
-    /// It unpacks or streams to more than we hold in memory.
+    Truncated { expected: u64, actual: u64 },
     #[error("it yields more than {} MiB; pass it as a plain, uncompressed file", source::LIMIT >> 20)]
     TooLarge,
-    /// It asks for an address below RAM.
     #[error(
         "it loads at {0:#x}, but RAM starts at {RAM_BASE:#x}; link a kernel there or at 0x80200000"
     )]
     Address(u64),
 }
 
-/// What the device tree says of the processor. All of it comes from KVM.
-#[derive(Clone, Debug)]
-pub struct Platform {
-    /// The number of harts.
-    pub harts: usize,
-    /// ISA extensions in canonical order: `i`, `m`, ..., `zicsr`, ...
-    pub isa: Vec<&'static str>,
-    /// As the device tree has it: `riscv,sv48`.
-    pub mmu_type: &'static str,
-    /// The frequency of `time`, in hertz.
-    pub timebase: u64,
-    /// The block size of Zicbom.
-    pub cbom_block: Option<u32>,
-    /// The block size of Zicboz.
-    pub cboz_block: Option<u32>,
-    /// The block size of Zicbop.
-    pub cbop_block: Option<u32>,
-    /// The interrupt identities of each IMSIC with KVM's AIA, or `None` with our PLIC.
-    pub imsic_ids: Option<u32>,
-}
-
-/// An open kernel.
 pub struct Kernel {
     source: Source,
     /// Once RAM has been used, a BSS is no longer zero by itself.
     loaded_before: AtomicBool,
 }
 
-/// An open initrd.
 pub struct Initrd(Source);
 
 /// All that a boot needs. It holds descriptors, so that a reboot opens no path.
 pub struct Boot {
-    /// The kernel.
     pub kernel: Kernel,
-    /// Its initrd.
     pub initrd: Option<Initrd>,
-    /// Its command line.
     pub cmdline: String,
 }
 
@@ -133,14 +102,15 @@ pub struct Loaded {
     pub entry: u64,
     /// The address of the device tree, for a1.
     pub fdt: u64,
-    /// The device tree.
     pub dtb: Vec<u8>,
 }
 
 /// Opens a file to read it, decompressed if it is compressed.
 pub(crate) fn open_unpacked(role: &str, path: &Path) -> Result<Source, Error> {
     let source = Source::open(role, path)?;
-    Ok(source.blame(|| unpack::unpack(&source))?.unwrap_or(source))
+    Ok(source
+        .with_context(|| unpack::unpack(&source))?
+        .unwrap_or(source))
 }
 
 impl Kernel {
@@ -162,7 +132,7 @@ impl Kernel {
     /// Opens a kernel, and checks it as far as that takes no decompression.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let source = Source::open("the kernel", path)?;
-        source.blame(|| match Packing::detect(&source)? {
+        source.with_context(|| match Packing::detect(&source)? {
             Some(_) => Ok(()),
             None => Image::parse(&source).map(drop),
         })?;
@@ -203,9 +173,9 @@ impl Boot {
         }
         // Unpacking at each boot is cheaper than holding tens of megabytes between boots.
         let packed = &self.kernel.source;
-        let unpacked = packed.blame(|| unpack::unpack(packed))?;
+        let unpacked = packed.with_context(|| unpack::unpack(packed))?;
         let kernel = unpacked.as_ref().unwrap_or(packed);
-        let image = kernel.blame(|| Image::parse(kernel))?;
+        let image = kernel.with_context(|| Image::parse(kernel))?;
 
         let ram_end = memory.last_addr().0 + 1;
         let initrd_len = self.initrd.as_ref().map_or(0, |initrd| initrd.0.len());
@@ -230,8 +200,9 @@ impl Boot {
         if dirty {
             // A report that the last boot left unread would keep out the next.
             zero(memory, free_end, PAGE_SIZE)?;
-        } else {
-            pages::prefer_small(memory, image.entry..image.end + initrd_len, fdt);
+        }
+        if let Some(base) = image.linux_base {
+            loader::load_image(memory, base, kernel)?;
         }
         for segment in &image.segments {
             kernel.copy_to(memory, segment.address, segment.offset, segment.file_size)?;
@@ -242,8 +213,9 @@ impl Boot {
         if let Some(initrd) = &self.initrd {
             initrd.0.copy_to(memory, initrd_start, 0, initrd_len)?;
         }
+        let cmdline = Cmdline::try_from(self.cmdline.trim(), MAX_CMDLINE)?.as_cstring()?;
         let chosen = fdt::Chosen {
-            cmdline: &self.cmdline,
+            cmdline: &cmdline,
             initrd: self
                 .initrd
                 .is_some()
@@ -255,7 +227,7 @@ impl Boot {
             &chosen,
             devices.virtio_slots(),
         )?;
-        memory.write_slice(&dtb, GuestAddress(fdt))?;
+        let dtb = loader::write_fdt(memory, fdt, dtb)?;
         Ok(Loaded {
             entry: image.entry,
             fdt,
@@ -267,7 +239,7 @@ impl Boot {
 fn zero(memory: &GuestMemoryMmap, start: u64, len: u64) -> Result<(), GuestMemoryError> {
     let page = [0; 4096];
     (0..len).step_by(page.len()).try_for_each(|done| {
-        let count = source::index(len - done).min(page.len());
+        let count = index(len - done).min(page.len());
         memory.write_slice(&page[..count], GuestAddress(start + done))
     })
 }

@@ -11,8 +11,8 @@ use std::time::SystemTime;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, ReadVolatile};
 
 use super::{Error, Problem};
-use crate::file_lock;
-use crate::sync::lock;
+use crate::sys::sync::lock;
+use crate::sys::{file_lock, index};
 
 /// The most that we hold in memory of a decompressed kernel, or of a file that is a pipe.
 /// Unit tests, which run unoptimised, get there sooner.
@@ -47,11 +47,6 @@ impl Version {
             modified: metadata.modified()?,
         })
     }
-}
-
-/// An offset as an index. One that does not fit is past the end of any slice.
-pub fn index(offset: u64) -> usize {
-    usize::try_from(offset).unwrap_or(usize::MAX)
 }
 
 /// Appends all that `reader` yields, up to a total of [`LIMIT`].
@@ -102,7 +97,7 @@ impl Source {
     }
 
     /// Puts this file's name to whatever goes wrong in `work`.
-    pub fn blame<T>(&self, work: impl FnOnce() -> Result<T, Problem>) -> Result<T, Error> {
+    pub fn with_context<T>(&self, work: impl FnOnce() -> Result<T, Problem>) -> Result<T, Error> {
         work().map_err(|problem| Error::File {
             name: self.name.clone(),
             problem,
@@ -119,7 +114,7 @@ impl Source {
     /// Takes the file as it now is.
     pub fn refresh(&self) -> Result<(), Error> {
         if let Content::File { file, version } = &self.content {
-            *lock(version) = self.blame(|| Ok(Version::of(file)?))?;
+            *lock(version) = self.with_context(|| Ok(Version::of(file)?))?;
         }
         Ok(())
     }
@@ -181,7 +176,7 @@ impl Source {
             _ if len == 0 => Ok(()),
             Content::File { file, .. } => {
                 let mut target = memory.get_slice(address, index(len))?;
-                self.blame(|| {
+                self.with_context(|| {
                     let mut file = file;
                     file.seek(SeekFrom::Start(offset))?;
                     Ok(file
@@ -190,7 +185,7 @@ impl Source {
                 })
             }
             Content::Bytes(_) => {
-                Ok(memory.write_slice(&self.blame(|| self.read(offset, len))?, address)?)
+                Ok(memory.write_slice(&self.with_context(|| self.read(offset, len))?, address)?)
             }
         }
     }

@@ -6,9 +6,9 @@ use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use tempfile::NamedTempFile;
 
 use super::*;
-use crate::devices::DeviceOptions;
+use crate::arch::layout::KERNEL_BASE;
+use crate::config::DeviceConfig;
 use crate::devices::tests::Board;
-use crate::layout::KERNEL_BASE;
 
 const CODE: &[u8] = b"\x13\0\0\0\x73\0\x50\x10";
 
@@ -44,7 +44,7 @@ fn open(kernel: &[u8], initrd: &[u8]) -> Result<Boot, Error> {
 }
 
 fn load(kernel: &[u8], initrd: &[u8], ram: usize) -> Result<(Board, Loaded), Error> {
-    let board = Board::new(DeviceOptions::default(), ram, true).unwrap();
+    let board = Board::new(DeviceConfig::default(), ram, true).unwrap();
     let loaded = open(kernel, initrd)?.load(&board.memory, &platform(), &board.devices)?;
     Ok((board, loaded))
 }
@@ -174,7 +174,7 @@ fn a_reboot_needs_no_path_and_clears_the_bss() {
 #[test]
 fn a_reboot_loads_files_as_they_now_are() {
     let (kernel, initrd) = (file(CODE), file(b""));
-    let board = Board::new(DeviceOptions::default(), 16 << 20, true).unwrap();
+    let board = Board::new(DeviceConfig::default(), 16 << 20, true).unwrap();
     let boot = Boot {
         kernel: Kernel::open(kernel.path()).unwrap(),
         initrd: Some(Initrd::open(initrd.path()).unwrap()),

@@ -1,8 +1,9 @@
 //! `hartbreak backtrace`
 
+use super::symbols::SymbolOptions;
 use super::{Result, Target, print};
-use crate::qmp::tools::{Activity, HartStack, Trap};
-use crate::symbols::{SymbolOptions, Symbols};
+use crate::inspect::schema::{Activity, HartStack};
+use crate::inspect::symbols::Symbols;
 
 #[derive(Debug, clap::Args)]
 pub struct Backtrace {
@@ -32,24 +33,13 @@ fn describe(hart: &HartStack, symbols: &Symbols) -> String {
         (_, _, false) => "busy, interrupts off",
     };
     let mut text = format!("hart {}: {state}\n", hart.hart);
-    if let Some(Trap {
-        scause,
-        sepc,
-        stval,
-    }) = hart.trap
-    {
-        text += &format!(
-            "  taking a trap from {}: scause {scause:#x}, stval {stval:#x}\n",
-            symbols.place(sepc)
-        );
+    if let Some(trap) = hart.trap {
+        let (place, scause, stval) = (symbols.place(trap.sepc), trap.scause, trap.stval);
+        text += &format!("  taking a trap from {place}: scause {scause:#x}, stval {stval:#x}\n");
     }
     for (depth, frame) in symbols.frames(&hart.stack).iter().enumerate() {
         let name = match frame.symbol {
-            Some(symbol) => format!(
-                " {}+{:#x}",
-                symbol.name,
-                frame.address.wrapping_sub(symbol.start)
-            ),
+            Some(it) => format!(" {}+{:#x}", it.name, frame.address.wrapping_sub(it.start)),
             None if symbols.is_empty() => String::new(),
             None => format!(" {}", symbols.function(frame)),
         };

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::symbols::SymbolOptions;
 use super::{Result, Target, job, print};
-use crate::instruction::Instruction;
-use crate::log;
-use crate::qmp::exact::{CodeRange, Finding, InjectAt, InjectedAt, Sweep, Swept, Verdict};
-use crate::qmp::schema::EventName;
-use crate::symbols::{Symbol, SymbolOptions, Symbols};
+use crate::arch::instruction::Instruction;
+use crate::debug::schema::{CodeRange, Finding, InjectAt, InjectedAt, Sweep, Swept, Verdict};
+use crate::events::EventName;
+use crate::inspect::symbols::{Symbol, Symbols};
+use crate::sys::{index, log};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Exact injection")]
@@ -46,17 +47,10 @@ impl Exact {
     }
 
     fn inject_at(&self, place: &str, common: &Common) -> Result {
-        let &Common {
-            vm,
-            event,
-            hart,
-            wait,
-            timeout,
-        } = common;
-        let mut client = vm.connect()?;
+        let (mut client, event) = (common.vm.connect()?, common.event);
         let symbols = match Symbols::address(place) {
             Some(_) if self.symbols.symbols.is_none() => Symbols::default(),
-            _ => self.symbols.load(&mut client)?,
+            _ => self.symbols.file().load(&mut client)?,
         };
         let address = symbols.resolve(place)?;
         let function = symbols.at(address).map(|symbol| symbol.start);
@@ -64,9 +58,9 @@ impl Exact {
             event,
             address,
             function,
-            hart,
-            wait,
-            timeout,
+            hart: common.hart,
+            wait: common.wait,
+            timeout: common.timeout,
         };
         let InjectedAt { hart, pc, changed } = client.execute("inject-sse-at", arguments)?;
         let said = format!("{event} on hart {hart} at {}", symbols.place(pc));
@@ -81,18 +75,10 @@ impl Exact {
         }
     }
 
-    fn sweep(
-        &self,
-        &Common {
-            vm,
-            event,
-            hart,
-            timeout,
-            ..
-        }: &Common,
-    ) -> Result {
+    fn sweep(&self, common: &Common) -> Result {
+        let (vm, event, hart, timeout) = (common.vm, common.event, common.hart, common.timeout);
         let mut client = vm.connect()?;
-        let symbols = self.symbols.load(&mut client)?;
+        let symbols = self.symbols.file().load(&mut client)?;
         let mut ranges = Vec::new();
         for name in &self.sweep {
             let range = |symbol: &Symbol| CodeRange {
@@ -117,12 +103,8 @@ impl Exact {
         swept.rollback_note().into_iter().for_each(log::warn);
         printed?;
 
-        let count = |verdict| {
-            instructions
-                .iter()
-                .filter(|found| found.result == verdict)
-                .count()
-        };
+        let verdicts = || instructions.iter().map(|found| found.result);
+        let count = |verdict| verdicts().filter(|&it| it == verdict).count();
         let survived = count(Verdict::Survived);
         let failed = instructions.len() - survived - count(Verdict::NotReached);
         Err(match swept.cut_short {
@@ -148,11 +130,8 @@ fn matching<'a>(symbols: &'a Symbols, name: &str) -> Result<Vec<&'a Symbol>> {
     let Some(prefix) = name.strip_suffix('*') else {
         return Ok(vec![symbols.find(name)?]);
     };
-    match Vec::from_iter(
-        symbols
-            .iter()
-            .filter(|symbol| symbol.name.starts_with(prefix)),
-    ) {
+    let is_match = |symbol: &&Symbol| symbol.name.starts_with(prefix);
+    match Vec::from_iter(symbols.iter().filter(is_match)) {
         none if none.is_empty() => Err(format!("no symbol starts with {prefix:?}").into()),
         some => Ok(some),
     }
@@ -160,44 +139,21 @@ fn matching<'a>(symbols: &'a Symbols, name: &str) -> Result<Vec<&'a Symbol>> {
 
 /// A line for each instruction, and one that sums them up.
 fn listing(symbols: &Symbols, findings: &[Finding]) -> String {
-    let places = Vec::from_iter(
-        findings
-            .iter()
-            .map(|found| symbols.place(found.address).to_string()),
-    );
+    let place = |found: &Finding| symbols.place(found.address).to_string();
+    let places = Vec::from_iter(findings.iter().map(place));
     let width = places.iter().map(String::len).max().unwrap_or(0);
     let (mut text, mut counts) = (String::new(), BTreeMap::<_, usize>::new());
-    for (
-        Finding {
-            address,
-            encoding,
-            result,
-            desc,
-        },
-        place,
-    ) in findings.iter().zip(places)
-    {
-        let digits = if Instruction(*encoding).bytes() == 2 {
-            4
-        } else {
-            8
-        };
-        let encoding = format!("{encoding:0digits$x}");
+    for (found, place) in findings.iter().zip(places) {
+        let (address, verdict, desc) = (found.address, words(found.result), &found.desc);
+        let digits = 2 * index(Instruction(found.encoding).bytes());
+        let encoding = format!("{:0digits$x}", found.encoding);
         let colon = if desc.is_empty() { "" } else { ": " };
-        text += &format!(
-            "{address:#x}  {place:width$}  {encoding:8}  {}{colon}{desc}\n",
-            words(*result)
-        );
-        *counts.entry(*result).or_default() += 1;
+        text += &format!("{address:#x}  {place:width$}  {encoding:8}  {verdict}{colon}{desc}\n");
+        *counts.entry(found.result).or_default() += 1;
     }
-    let counts = counts
-        .into_iter()
-        .map(|(verdict, count)| format!("{count} {}", words(verdict)));
-    text + &format!(
-        "{} instructions: {}",
-        findings.len(),
-        Vec::from_iter(counts).join(", ")
-    )
+    let tell = |(verdict, count)| format!("{count} {}", words(verdict));
+    let counts = Vec::from_iter(counts.into_iter().map(tell)).join(", ");
+    text + &format!("{} instructions: {counts}", findings.len())
 }
 
 fn words(verdict: Verdict) -> &'static str {

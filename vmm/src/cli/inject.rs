@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::exact::{Common, Exact};
 use super::{Result, Target, job, print, storm};
-use crate::qmp::schema::{self, EventName, InjectStatus, Injected};
-use crate::qmp::tools::{MemoryError, Severity, Storm};
-use crate::units;
+use crate::events::{EventName, MERGED, on_hart};
+use crate::qmp::schema::{self, InjectStatus, Injected, MemoryError, Severity, Storm};
+use crate::sys::units;
 
 #[derive(Debug, clap::Args)]
 #[command(group(clap::ArgGroup::new("waiting").args(["wait", "rate"])))]
@@ -59,31 +59,21 @@ enum Subject {
 
 impl Subject {
     fn parse(text: &str) -> std::result::Result<Self, String> {
-        match text
-            .trim()
-            .replace('_', "-")
-            .eq_ignore_ascii_case("memory-error")
-        {
-            true => Ok(Self::MemoryError),
-            false => text
-                .parse()
-                .map(Self::Event)
-                .map_err(|error| error + ", or memory-error"),
+        match &*text.trim().replace('_', "-").to_ascii_lowercase() {
+            "memory-error" => Ok(Self::MemoryError),
+            _ => Ok(Self::Event(
+                text.parse()
+                    .map_err(|error: String| error + ", or memory-error")?,
+            )),
         }
     }
 }
 
 impl Inject {
     pub fn run(self) -> Result {
-        let Self {
-            vm,
-            wait,
-            counter,
-            rate,
-            ..
-        } = &self;
+        let (vm, counter, rate) = (&self.vm, self.counter, self.rate);
         let timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
-        let (hart, wait) = (self.hart.unwrap_or(0), *wait);
+        let (hart, wait) = (self.hart.unwrap_or(0), self.wait);
         let event = match (self.event, self.address) {
             (Subject::Event(event), None) => event,
             (Subject::MemoryError, Some(address)) => {
@@ -115,7 +105,7 @@ impl Inject {
             });
         }
         if let Some(count) = self.count {
-            let (rate, job_id) = (*rate, Some(job::new_id()));
+            let job_id = Some(job::new_id());
             return storm::run(
                 vm,
                 Storm {
@@ -133,22 +123,19 @@ impl Inject {
             hart,
             wait,
             timeout,
-            counter: *counter,
+            counter,
         };
         show(vm.connect()?.execute("inject-sse", arguments)?)
     }
 }
 
 fn show(reply: Injected) -> Result {
-    let place = reply
-        .hart
-        .map(|hart| format!(" on hart {hart}"))
-        .unwrap_or_default();
+    let place = on_hart(reply.hart);
     let outcome = match reply.status {
         InjectStatus::Completed => "completed".to_owned(),
         InjectStatus::Ready => "ready to run".to_owned(),
         InjectStatus::Pending => format!("stays pending: {}", reply.desc.unwrap_or_default()),
     };
-    let merged = if reply.merged { schema::MERGED } else { "" };
+    let merged = if reply.merged { MERGED } else { "" };
     print(&format!("{}{place}: {outcome}{merged}", reply.event))
 }

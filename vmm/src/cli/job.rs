@@ -6,9 +6,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Target;
-use crate::progress::Line;
-use crate::qmp::tools::{JobId, JobProgress};
+use crate::qmp::schema::{JobId, JobReport};
 use crate::qmp::{Client, ClientError};
+use crate::sys::progress::StatusLine;
+use crate::sys::signals::set_action;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -27,12 +28,12 @@ pub fn follow<T: DeserializeOwned>(
     client: &mut Client,
     command: &str,
     arguments: impl Serialize,
-    mut describe: impl FnMut(JobProgress) -> String,
+    mut describe: impl FnMut(JobReport) -> String,
 ) -> Result<T, ClientError> {
     catch_interrupts();
-    let line = Line::default();
+    let line = StatusLine::default();
     client.execute_watching(command, arguments, |event| {
-        let Some(progress) = JobProgress::deserialize(&event["data"])
+        let Some(progress) = JobReport::deserialize(&event["data"])
             .ok()
             .filter(|_| event["event"] == "JOB_PROGRESS")
         else {
@@ -59,13 +60,7 @@ fn catch_interrupts() {
     extern "C" fn note(_: libc::c_int) {
         INTERRUPTED.store(true, Ordering::Relaxed);
     }
-    // SAFETY: all zeros is a valid `sigaction`, and the handler only stores to an atomic.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        action.sa_sigaction = note as *const () as usize;
-        action.sa_flags = libc::SA_RESETHAND | libc::SA_RESTART;
-        for signal in [libc::SIGINT, libc::SIGTERM] {
-            libc::sigaction(signal, &raw const action, std::ptr::null_mut());
-        }
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        set_action(signal, note, libc::SA_RESETHAND, |_| false);
     }
 }

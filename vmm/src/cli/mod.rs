@@ -1,23 +1,28 @@
 //! The command line. Apart from `run`, `check` and `bridge`, each command is a client of the control socket.
 
 mod backtrace;
+mod bridge;
+mod check;
+mod endpoint;
 mod exact;
 mod inject;
 mod job;
-pub mod new_file;
 mod profile;
+mod run;
 mod snapshot;
 mod status;
 mod storm;
+mod symbols;
 
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
 use clap::Parser;
 
-use crate::options::{BridgeAction, RunOptions};
+use self::bridge::BridgeAction;
+use self::run::RunOptions;
 use crate::qmp::{Client, ClientError};
-use crate::{endpoint, log, vm};
+use crate::sys::log;
 
 /// Any error ends the program with its message, so commands need not tell them apart.
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -87,9 +92,9 @@ pub fn main() -> u8 {
 impl Command {
     fn run(self) -> Result<u8> {
         match self {
-            Self::Run(options) => return Ok(vm::run(&options)?.status()),
-            Self::Check => return verdict(vm::check()),
-            Self::Bridge(action) => return verdict(vm::manage_bridge(action)?),
+            Self::Run(options) => return options.run(),
+            Self::Check => return verdict(check::check()),
+            Self::Bridge(action) => return verdict(action.run()?),
             Self::Inject(inject) => inject.run()?,
             Self::Profile(profile) => profile.run()?,
             Self::Backtrace(backtrace) => backtrace.run()?,

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::new_file::{NewFile, Replace};
-use super::{Result, Target, print};
-use crate::endpoint;
-use crate::progress::Meter;
+use super::{Result, Target, endpoint, print};
 use crate::qmp::Client;
-use crate::qmp::files::{DumpGuestMemory, PROGRESS_EVENT, SaveSnapshot, Written};
+use crate::qmp::schema::{DumpGuestMemory, PROGRESS_EVENT, SaveSnapshot};
+use crate::snapshot::Written;
+use crate::sys::new_file::{NewFile, Replace};
+use crate::sys::progress::ProgressBar;
 
 const DESCRIPTOR: &str = "output";
 
@@ -59,7 +59,7 @@ impl Destination {
         let new = NewFile::create(&self.file, replace)?;
         let mut vm = self.vm.connect()?;
         vm.pass_descriptor(DESCRIPTOR, new.file.as_fd())?;
-        let mut meter = Meter::new("writing");
+        let mut meter = ProgressBar::new("writing");
         let written: Written = vm.execute_watching(command, arguments, |event| {
             let number = |name| event["data"][name].as_u64().unwrap_or(0);
             if event["event"] == PROGRESS_EVENT {

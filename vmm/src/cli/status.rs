@@ -59,44 +59,29 @@ impl Report {
             };
             writeln!(text, "hart {}: {state}", hart.hart)?;
         }
-        let events = sse
-            .harts
-            .iter()
-            .flat_map(|hart| &hart.events)
-            .chain(&sse.global);
-        let used: Vec<_> = events
-            .filter(|event| event.state != "unused" || event.raised > 0)
-            .collect();
+        let local = sse.harts.iter().flat_map(|hart| &hart.events);
+        let is_used = |event: &&EventInfo| event.state != "unused" || event.counts.raised > 0;
+        let used = Vec::from_iter(local.chain(&sse.global).filter(is_used));
         if used.is_empty() {
             return Ok(text + "No event has been registered or raised.");
         }
         text += "\nevent            hart  state               priority";
         text += "    raised    merged   dropped delivered completed abandoned\n";
         for event in used {
-            let EventInfo {
-                event: name,
-                hart,
-                priority,
-                ..
-            } = event;
-            let state = format!(
-                "{}{}",
-                event.state,
-                if event.pending { ", pending" } else { "" }
-            );
-            write!(
-                text,
-                "{:<16} {hart:>4}  {state:<19} {priority:>8}",
-                name.to_string()
-            )?;
-            for count in [
-                event.raised,
-                event.merged,
-                event.dropped,
-                event.delivered,
-                event.completed,
-                event.abandoned,
-            ] {
+            let (name, hart, priority) = (event.event.to_string(), event.hart, event.priority);
+            let state = event.state.clone() + if event.pending { ", pending" } else { "" };
+            write!(text, "{name:<16} {hart:>4}  {state:<19} {priority:>8}")?;
+            let counts = event.counts;
+            let fates = [
+                counts.raised,
+                counts.merged,
+                counts.dropped,
+                counts.delivered,
+            ];
+            for count in fates
+                .into_iter()
+                .chain([counts.completed, counts.abandoned])
+            {
                 write!(text, " {count:>9}")?;
             }
             text.push('\n');

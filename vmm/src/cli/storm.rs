@@ -3,26 +3,15 @@
 use std::time::Duration;
 
 use super::{Result, Target, job, print};
-use crate::qmp::tools::{Percentiles, Storm, StormReport};
+use crate::events::on_hart;
+use crate::qmp::schema::{Percentiles, Storm, StormReport};
 
 pub fn run(vm: &Target, storm: Storm) -> Result {
     let report: StormReport = job::follow(vm, &mut vm.connect()?, "inject-storm", &storm, |at| {
         format!("{} of {} raised", at.done, at.total)
     })?;
-    let StormReport {
-        raised,
-        delivered,
-        merged,
-        dropped,
-        pending,
-        completed,
-        seconds,
-        ..
-    } = report;
-    let place = match storm.event.0.is_global() {
-        true => String::new(),
-        false => format!(" on hart {}", storm.hart),
-    };
+    let (raised, seconds) = (report.raised, report.seconds);
+    let place = on_hart((!storm.event.0.is_global()).then_some(storm.hart));
     let pace = match raised {
         2.. if seconds > 0.0 => format!(
             " in {seconds:.2} s, {:.0} a second",
@@ -32,41 +21,26 @@ pub fn run(vm: &Target, storm: Storm) -> Result {
     };
     let mut text = format!(
         "{}{place}: {raised} raised{pace}\n\
-         {delivered} delivered ({completed} completed), {merged} merged, {dropped} dropped, {pending} pending\n",
-        storm.event
+         {} delivered ({} completed), {} merged, {} dropped, {} pending\n",
+        storm.event,
+        report.delivered,
+        report.completed,
+        report.merged,
+        report.dropped,
+        report.pending
     );
     let row = |name: &str, cells: [String; 6]| {
-        format!(
-            "{name:<19}{}\n",
-            cells.map(|cell| format!("{cell:>10}")).concat()
-        )
+        let cells = cells.map(|cell| format!("{cell:>10}"));
+        format!("{name:<19}{}\n", cells.concat())
     };
-    if delivered > 0 {
-        text += &row(
-            "",
-            ["min", "p50", "p90", "p99", "p99.9", "max"].map(String::from),
-        );
+    if report.delivered > 0 {
+        let headings = ["min", "p50", "p90", "p99", "p99.9", "max"];
+        text += &row("", headings.map(String::from));
     }
-    for (name, latency) in [
-        ("raise to entry", report.entry_ns),
-        ("raise to completion", report.completion_ns),
-    ] {
-        if let Some(Percentiles {
-            min,
-            p50,
-            p90,
-            p99,
-            p999,
-            max,
-        }) = latency
-        {
-            text += &row(
-                name,
-                [min, p50, p90, p99, p999, max]
-                    .map(|ns| format!("{:.1?}", Duration::from_nanos(ns))),
-            );
-        }
-    }
+    let time = |ns| format!("{:.1?}", Duration::from_nanos(ns));
+    let cells = |it: Percentiles| [it.min, it.p50, it.p90, it.p99, it.p999, it.max].map(time);
+    text.extend(report.entry_ns.map(|it| row("raise to entry", cells(it))));
+    text.extend((report.completion_ns).map(|it| row("raise to completion", cells(it))));
     print(&text)?;
     match report.stuck {
         Some(why) => Err(format!("gave up after {raised} of {} raises: {why}", storm.count).into()),

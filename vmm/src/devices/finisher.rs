@@ -1,11 +1,17 @@
 //! SiFive's test finisher, with which a guest of QEMU's `virt` machine powers off or reboots.
 
-use crate::layout::FINISHER_BASE;
+use super::bus::BusDevice;
+use crate::arch::layout::FINISHER_BASE;
 
 /// The commands, in the lower half of its one register.
 pub const PASS: u16 = 0x5555;
 pub const FAIL: u16 = 0x3333;
 pub const RESET: u16 = 0x7777;
+
+/// It has no state. The vCPU that stores a [`Command`] acts on it, so that it stops at that store.
+pub(super) struct Finisher;
+
+impl BusDevice for Finisher {}
 
 /// What a guest asks of the finisher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,7 @@
 mod bus;
 mod console;
 pub mod finisher;
-mod irq;
+mod interrupt;
 mod plic;
 mod rtc;
 mod setup;
@@ -14,34 +14,31 @@ mod setup;
 pub(crate) mod tests;
 mod virtio;
 mod vmgenid;
-mod watch;
 
 use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 
 use event_manager::MutEventSubscriber;
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 use vmm_sys_util::eventfd::EventFd;
 
+pub use self::bus::{BusDevice, MmioBus};
 use self::console::Uart;
-pub use self::console::restore_terminal;
-pub use self::irq::Interrupts;
+pub use self::interrupt::IrqChip;
 use self::plic::Plic;
 use self::rtc::Rtc;
-pub use self::setup::{DeviceOptions, Error, Wiring};
+pub use self::setup::{Error, Wiring};
 use self::virtio::Slot;
-pub use self::virtio::block::{
-    Comparison, DiskError, DiskHandle, DiskOption, Drain, Stamp, WriteCheck,
-};
+pub use self::virtio::block::{Comparison, DiskError, DiskHandle, Drain, Stamp, WriteCheck};
+use self::virtio::mmio::MmioTransport;
+pub use self::virtio::net::TapError;
 use self::virtio::net::{self, Net};
-pub use self::virtio::net::{NetOption, TapError};
 pub use self::vmgenid::VmGenId;
-pub(crate) use self::watch::watch;
-use crate::layout::{VIRTIO_SLOTS, virtio_base};
-use crate::output::Output;
-use crate::sync::lock;
+use crate::arch::layout::{VIRTIO_SLOTS, virtio_base};
+use crate::sys::output::Output;
+use crate::sys::sync::lock;
+use crate::sys::watch::watch;
 
 /// Saved state does not fit a device.
 #[derive(Debug, thiserror::Error)]
@@ -69,11 +66,9 @@ impl Mismatch {
         saved: T,
         ours: T,
     ) -> Result<(), Self> {
-        if saved == ours {
-            Ok(())
-        } else {
-            Err(Self::new(device, what, saved, ours))
-        }
+        (saved == ours)
+            .then_some(())
+            .ok_or_else(|| Self::new(device, what, saved, ours))
     }
 }
 
@@ -83,7 +78,7 @@ pub struct DevicesState {
     plic: Option<plic::State>,
     uart: console::State,
     rtc: rtc::State,
-    virtio: Vec<virtio::State>,
+    virtio: Vec<virtio::mmio::State>,
     #[serde(default)]
     vmgenid: vmgenid::State,
 }
@@ -98,15 +93,15 @@ impl DevicesState {
     }
 }
 
-/// All of a VM's devices.
 pub struct Devices {
+    pub bus: MmioBus,
     plic: Option<Arc<Plic>>,
     console: Output,
     uart: Arc<Mutex<Uart>>,
     rtc: Arc<Mutex<Rtc>>,
-    vmgenid: VmGenId,
+    vmgenid: Arc<VmGenId>,
     /// By slot: the disks, the network devices, and entropy.
-    virtio: Vec<Arc<Slot>>,
+    virtio: Vec<Arc<MmioTransport>>,
     disks: Vec<DiskHandle>,
     drain: Arc<Drain>,
     networks: Vec<Network>,
@@ -116,7 +111,7 @@ pub struct Devices {
 struct Network {
     slot: u32,
     device: Arc<Slot<Net>>,
-    doorbell: Arc<EventFd>,
+    ioeventfd: Arc<EventFd>,
 }
 
 impl Devices {
@@ -158,12 +153,20 @@ impl Devices {
     }
 
     /// Four-byte stores that KVM may turn into an event instead of an exit: address and value.
-    pub fn doorbells(&self) -> Vec<(u64, u32, &EventFd)> {
+    pub fn ioeventfds(&self) -> Vec<(u64, u32, &EventFd)> {
         let [transmit, _] = halves(net::TRANSMIT as u64);
         let notify = |slot| virtio_base(slot) + u64::from(VIRTIO_MMIO_QUEUE_NOTIFY);
         self.networks
             .iter()
-            .map(|network| (notify(network.slot), transmit, &*network.doorbell))
+            .map(|network| (notify(network.slot), transmit, &*network.ioeventfd))
+            .collect()
+    }
+
+    /// The registers whose stores KVM may coalesce: see [`IrqChip::take_acks`]. The last device,
+    /// entropy, is in every VM and seldom used, so it is not worth the set-up.
+    pub fn ack_registers(&self) -> Vec<u64> {
+        (0..self.virtio_slots() - 1)
+            .map(virtio::mmio::ack_register)
             .collect()
     }
 
@@ -180,11 +183,11 @@ impl Devices {
     /// Sets or removes the check that every disk makes before it writes.
     pub fn check_writes(&self, check: Option<&WriteCheck>) {
         for disk in &self.disks {
-            disk.device.with(|mmio| mmio.check_writes(check.cloned()));
+            disk.device
+                .with(|virtio| virtio.check_writes(check.cloned()));
         }
     }
 
-    /// The VM generation ID.
     pub fn vmgenid(&self) -> &VmGenId {
         &self.vmgenid
     }
@@ -200,7 +203,6 @@ impl Devices {
         self.set_paused(true);
     }
 
-    /// Lets the devices go on.
     pub fn resume(&self) {
         self.set_paused(false);
         self.vmgenid.resume();
@@ -209,9 +211,7 @@ impl Devices {
     fn set_paused(&self, paused: bool) {
         lock(&self.uart).set_paused(paused);
         lock(&self.rtc).set_paused(paused);
-        self.virtio
-            .iter()
-            .for_each(|device| device.with(|mmio| mmio.set_paused(paused)));
+        self.virtio.iter().for_each(|it| it.set_paused(paused));
     }
 
     /// Returns every device to its power-on state and lowers its line. Paused devices stay so.
@@ -220,9 +220,7 @@ impl Devices {
         lock(&self.uart).reset();
         lock(&self.rtc).reset();
         self.vmgenid.reset();
-        self.virtio
-            .iter()
-            .for_each(|device| device.with(|mmio| mmio.reset()));
+        self.virtio.iter().for_each(|it| it.reset());
         self.plic.iter().for_each(|plic| plic.reset());
     }
 
@@ -233,11 +231,7 @@ impl Devices {
             uart: lock(&self.uart).save(),
             rtc: lock(&self.rtc).state.clone(),
             vmgenid: self.vmgenid.save(),
-            virtio: self
-                .virtio
-                .iter()
-                .map(|device| device.with(|mmio| mmio.save()))
-                .collect(),
+            virtio: self.virtio.iter().map(|it| it.save()).collect(),
         }
     }
 
@@ -257,7 +251,7 @@ impl Devices {
         self.virtio
             .iter()
             .zip(&state.virtio)
-            .try_for_each(|(device, state)| device.with(|mmio| mmio.restore(state)))
+            .try_for_each(|(transport, state)| transport.restore(state))
     }
 }
 
@@ -271,9 +265,4 @@ fn halves(value: u64) -> [u32; 2] {
 fn load(bytes: &[u8], offset: usize) -> u64 {
     let bytes = bytes.iter().skip(offset).take(8);
     bytes.rfold(0, |value, &byte| value << 8 | u64::from(byte))
-}
-
-/// Fills as much of `bytes` as the host's generator yields at once, and returns how much.
-pub(crate) fn fill_random(bytes: &mut [u8]) -> usize {
-    getrandom(bytes, GetRandomFlags::NONBLOCK).unwrap_or(0)
 }

@@ -4,10 +4,13 @@
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
+use vsbi::abi::low_word;
 
-use super::{Interrupts, Mismatch};
-use crate::layout::IRQ_SOURCES;
-use crate::sync::lock;
+use super::bus::BusDevice;
+use super::{IrqChip, Mismatch};
+use crate::arch::layout::IRQ_SOURCES;
+use crate::sys::index;
+use crate::sys::sync::lock;
 
 const PENDING: u64 = 0x1000;
 const ENABLES: u64 = 0x2000;
@@ -18,7 +21,7 @@ const PRIORITY_MASK: u32 = 7;
 const SOURCES: usize = IRQ_SOURCES as usize + 1;
 
 pub struct Plic {
-    interrupts: Arc<dyn Interrupts>,
+    interrupts: Arc<dyn IrqChip>,
     inner: Mutex<Inner>,
 }
 
@@ -30,7 +33,6 @@ struct Inner {
     raised: Vec<bool>,
 }
 
-/// The registers of a PLIC.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct State {
     priorities: [u32; SOURCES],
@@ -79,10 +81,9 @@ impl State {
             present.then_some((index / 2, (offset - base) % stride))
         };
         match offset {
-            4..PENDING => usize::try_from(offset / 4)
-                .ok()
-                .filter(|&irq| irq < SOURCES)
-                .map(Register::Priority),
+            4..PENDING if offset / 4 < SOURCES as u64 => {
+                Some(Register::Priority(index(offset / 4)))
+            }
             PENDING => Some(Register::Pending),
             ENABLES..CONTEXTS => match context(ENABLES, ENABLE_STRIDE)? {
                 (hart, 0) => Some(Register::Enable(hart)),
@@ -113,7 +114,7 @@ impl State {
 }
 
 impl Plic {
-    pub fn new(harts: usize, interrupts: Arc<dyn Interrupts>) -> Self {
+    pub fn new(harts: usize, interrupts: Arc<dyn IrqChip>) -> Self {
         let inner = Inner {
             state: State::new(harts),
             lines: 0,
@@ -131,10 +132,8 @@ impl Plic {
         let result = change(inner);
         inner.state.pending |= inner.lines & !inner.state.claimed;
         for (hart, raised) in inner.raised.iter_mut().enumerate() {
-            let level = inner
-                .state
-                .best(hart, inner.state.harts[hart].threshold)
-                .is_some();
+            let threshold = inner.state.harts[hart].threshold;
+            let level = inner.state.best(hart, threshold).is_some();
             if std::mem::replace(raised, level) != level {
                 self.interrupts.set_external(hart, level);
             }
@@ -144,39 +143,6 @@ impl Plic {
 
     pub fn set_line(&self, irq: u32, level: bool) {
         self.change(|inner| inner.lines = inner.lines & !(1 << irq) | u32::from(level) << irq);
-    }
-
-    pub fn read(&self, offset: u64) -> u32 {
-        self.change(|inner| match inner.state.decode(offset) {
-            Some(Register::Priority(irq)) => inner.state.priorities[irq],
-            Some(Register::Pending) => inner.state.pending,
-            Some(Register::Enable(hart)) => inner.state.harts[hart].enabled,
-            Some(Register::Threshold(hart)) => inner.state.harts[hart].threshold,
-            // "The claim operation is not affected by the setting of the priority threshold."
-            Some(Register::Claim(hart)) => {
-                let irq = inner.state.best(hart, 0).unwrap_or(0);
-                // There is no source 0.
-                let bit = 1 << irq & !1;
-                inner.state.pending &= !bit;
-                inner.state.claimed |= bit;
-                irq
-            }
-            None => 0,
-        })
-    }
-
-    pub fn write(&self, offset: u64, value: u32) {
-        self.change(|Inner { state, .. }| match state.decode(offset) {
-            Some(Register::Priority(irq)) => state.priorities[irq] = value & PRIORITY_MASK,
-            Some(Register::Enable(hart)) => state.harts[hart].enabled = value & !1,
-            Some(Register::Threshold(hart)) => state.harts[hart].threshold = value & PRIORITY_MASK,
-            // Completing a source that is not enabled for the context is ignored.
-            Some(Register::Claim(hart)) => {
-                state.claimed &=
-                    !(1u32.checked_shl(value).unwrap_or(0) & state.harts[hart].enabled);
-            }
-            Some(Register::Pending) | None => {}
-        });
     }
 
     pub fn reset(&self) {
@@ -194,5 +160,42 @@ impl Plic {
             inner.state = state.clone();
             Ok(())
         })
+    }
+}
+
+impl BusDevice for Plic {
+    fn read(&self, offset: u64, _: usize) -> u64 {
+        self.change(|inner| match inner.state.decode(offset) {
+            Some(Register::Priority(irq)) => inner.state.priorities[irq],
+            Some(Register::Pending) => inner.state.pending,
+            Some(Register::Enable(hart)) => inner.state.harts[hart].enabled,
+            Some(Register::Threshold(hart)) => inner.state.harts[hart].threshold,
+            // "The claim operation is not affected by the setting of the priority threshold."
+            Some(Register::Claim(hart)) => {
+                let irq = inner.state.best(hart, 0).unwrap_or(0);
+                // There is no source 0.
+                let bit = 1 << irq & !1;
+                inner.state.pending &= !bit;
+                inner.state.claimed |= bit;
+                irq
+            }
+            None => 0,
+        })
+        .into()
+    }
+
+    fn write(&self, offset: u64, _: usize, value: u64) {
+        let value = low_word(value);
+        self.change(|Inner { state, .. }| match state.decode(offset) {
+            Some(Register::Priority(irq)) => state.priorities[irq] = value & PRIORITY_MASK,
+            Some(Register::Enable(hart)) => state.harts[hart].enabled = value & !1,
+            Some(Register::Threshold(hart)) => state.harts[hart].threshold = value & PRIORITY_MASK,
+            // Completing a source that is not enabled for the context is ignored.
+            Some(Register::Claim(hart)) => {
+                state.claimed &=
+                    !(1u32.checked_shl(value).unwrap_or(0) & state.harts[hart].enabled);
+            }
+            Some(Register::Pending) | None => {}
+        });
     }
 }

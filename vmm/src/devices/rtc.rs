@@ -4,12 +4,16 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::timerfd::TimerFd;
+use vsbi::abi::low_word;
 
-use super::irq::Line;
+use super::bus::BusDevice;
+use super::interrupt::Interrupt;
+use crate::sys::sync::lock;
 
 const TIME_LOW: u64 = 0x00;
 const TIME_HIGH: u64 = 0x04;
@@ -37,7 +41,7 @@ pub struct State {
 pub struct Rtc {
     pub state: State,
     timer: TimerFd,
-    line: Line,
+    line: Interrupt,
     paused: bool,
 }
 
@@ -50,8 +54,18 @@ fn join(high: u32, low: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
+impl BusDevice for Mutex<Rtc> {
+    fn read(&self, offset: u64, _: usize) -> u64 {
+        lock(self).read(offset).into()
+    }
+
+    fn write(&self, offset: u64, _: usize, value: u64) {
+        lock(self).write(offset, low_word(value));
+    }
+}
+
 impl Rtc {
-    pub fn new(line: Line) -> io::Result<Self> {
+    pub fn new(line: Interrupt) -> io::Result<Self> {
         Ok(Self {
             state: State::default(),
             timer: TimerFd::new()?,

@@ -5,50 +5,37 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use vm_memory::GuestMemoryMmap;
-
+use super::bus::MmioBus;
 use super::console::{self, Uart};
-use super::irq::{Controller, Interrupts};
+use super::finisher::Finisher;
+use super::interrupt::{Interrupt, IrqChip, Route};
 use super::plic::Plic;
 use super::rtc::Rtc;
 use super::virtio::Slot;
-use super::virtio::block::{Block, DiskError, DiskHandle, DiskOption};
+use super::virtio::block::{Block, DiskError, DiskHandle};
 use super::virtio::entropy::Entropy;
-use super::virtio::net::{self, Net, NetOption, TapError};
+use super::virtio::mmio::{MmioInterrupt, MmioTransport};
+use super::virtio::net::{self, Net, TapError};
 use super::{Devices, Drain, Network, VmGenId};
-use crate::layout::{RTC_IRQ, UART_IRQ, VIRTIO_SLOTS, VMGENID_IRQ, virtio_irq};
-use crate::{endpoint, output_file};
-
-// The options of `hartbreak run` that choose devices.
-#[derive(Clone, Debug, Default, clap::Args)]
-pub struct DeviceOptions {
-    /// Attach a raw image or a block device; repeat for more (vda, vdb, ...). With --restore, a
-    /// further ,unchanged vouches for a block device that is too large to check
-    #[arg(long, value_name = "FILE[,ro]")]
-    pub disk: Vec<DiskOption>,
-    /// Attach a network device to an existing tap interface; repeat for more
-    #[arg(long, value_name = "tap=NAME[,mac=ADDRESS]")]
-    pub net: Vec<NetOption>,
-    /// Append the console to this file, and leave the terminal alone [default: stdio]
-    #[arg(long, value_name = "FILE", value_parser = endpoint::parser(endpoint::output))]
-    pub serial: Option<PathBuf>,
-}
+use crate::arch::layout::{
+    FINISHER_BASE, PAGE_SIZE, PLIC_BASE, PLIC_SIZE, RTC_BASE, RTC_IRQ, UART_BASE, UART_IRQ,
+    VIRTIO_SLOTS, VMGENID_BASE, VMGENID_IRQ, VMGENID_SIZE, virtio_base, virtio_irq,
+};
+use crate::config::DeviceConfig;
+use crate::memory::GuestRam;
+use crate::sys::output_file;
 
 /// How devices reach the rest of the VM.
 pub struct Wiring {
-    /// The number of harts.
     pub harts: usize,
     /// Whether the VM uses our PLIC, and not KVM's AIA.
     pub plic: bool,
-    /// The way to the guest's interrupts.
-    pub interrupts: Arc<dyn Interrupts>,
+    pub interrupts: Arc<dyn IrqChip>,
     /// Called when the user types the escape sequence. It must not call back into the devices.
     pub quit: Box<dyn Fn() + Send + Sync>,
 }
 
-/// Why a device cannot be set up.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it all")]
 pub enum Error {
     #[error(transparent)]
     Serial(output_file::Error),
@@ -68,18 +55,14 @@ pub enum Error {
 
 impl Devices {
     /// Opens the host's end of each device.
-    pub fn new(
-        options: &DeviceOptions,
-        memory: GuestMemoryMmap,
-        wiring: Wiring,
-    ) -> Result<Self, Error> {
+    pub fn new(options: &DeviceConfig, memory: GuestRam, wiring: Wiring) -> Result<Self, Error> {
         Self::with_taps(options, memory, wiring, net::open_tap)
     }
 
     /// The same where `open_tap` gives any non-blocking descriptor that keeps frames apart.
     pub fn with_taps(
-        options: &DeviceOptions,
-        memory: GuestMemoryMmap,
+        options: &DeviceConfig,
+        memory: GuestRam,
         wiring: Wiring,
         open_tap: impl Fn(&str) -> Result<File, TapError>,
     ) -> Result<Self, Error> {
@@ -89,10 +72,15 @@ impl Devices {
         let plic = wiring
             .plic
             .then(|| Arc::new(Plic::new(wiring.harts, wiring.interrupts.clone())));
-        let controller = plic
-            .clone()
-            .map_or(Controller::Aplic(wiring.interrupts), Controller::Plic);
-        let line = |slot| controller.line(virtio_irq(slot));
+        let wire = |irq| match &plic {
+            Some(plic) => Interrupt::new(Route::Plic(plic.clone(), irq)),
+            None => Interrupt::new(Route::Aplic(wiring.interrupts.clone(), irq)),
+        };
+        let interrupts =
+            (0..).map(|slot| Arc::new(MmioInterrupt::new(slot, wire(virtio_irq(slot)))));
+        let interrupts =
+            Vec::from_iter(interrupts.take(options.disk.len() + options.net.len() + 1));
+        let line = |slot: u32| interrupts[slot as usize].clone();
 
         let mut virtio: Vec<Arc<Slot>> = Vec::new();
         let (mut disks, mut networks) = (Vec::new(), Vec::new());
@@ -116,26 +104,46 @@ impl Devices {
                 name: option.tap.clone(),
                 source,
             })?;
-            let (doorbell, device) = (net.doorbell(), Arc::new(Slot::new(net)));
+            let (ioeventfd, device) = (net.ioeventfd(), Arc::new(Slot::new(net)));
             virtio.push(device.clone());
             networks.push(Network {
                 slot,
                 device,
-                doorbell,
+                ioeventfd,
             });
             slot += 1;
         }
         virtio.push(Arc::new(Slot::new(Entropy::attach(&memory, line(slot)))));
-        let rtc = Rtc::new(controller.line(RTC_IRQ)).map_err(Error::Clock)?;
-        let vmgenid = VmGenId::new(controller.line(VMGENID_IRQ)).map_err(Error::GenerationId)?;
+        let rtc = Arc::new(Mutex::new(Rtc::new(wire(RTC_IRQ)).map_err(Error::Clock)?));
+        let vmgenid = Arc::new(VmGenId::new(wire(VMGENID_IRQ)).map_err(Error::GenerationId)?);
         // The console comes last, because it takes over the terminal.
         let (console, input) = console::open(options.serial.as_deref(), wiring.quit)?;
-        let uart = Uart::new(console.clone(), input, controller.line(UART_IRQ));
+        let uart = Uart::new(console.clone(), input, wire(UART_IRQ));
+        let uart = Arc::new(Mutex::new(uart));
+
+        let mut bus = MmioBus::default();
+        bus.insert(FINISHER_BASE, PAGE_SIZE, Arc::new(Finisher));
+        bus.insert(RTC_BASE, PAGE_SIZE, rtc.clone());
+        bus.insert(VMGENID_BASE, VMGENID_SIZE, vmgenid.clone());
+        bus.insert(UART_BASE, 0x100, uart.clone());
+        if let Some(plic) = &plic {
+            bus.insert(PLIC_BASE, PLIC_SIZE, plic.clone());
+        }
+        let mount = |(slot, (device, interrupt))| {
+            let transport = Arc::new(MmioTransport::new(device, interrupt));
+            bus.insert(virtio_base(slot), PAGE_SIZE, transport.clone());
+            transport
+        };
+        let virtio = (0..)
+            .zip(virtio.into_iter().zip(interrupts))
+            .map(mount)
+            .collect();
         Ok(Self {
+            bus,
             plic,
             console,
-            uart: Arc::new(Mutex::new(uart)),
-            rtc: Arc::new(Mutex::new(rtc)),
+            uart,
+            rtc,
             vmgenid,
             virtio,
             disks,

@@ -12,8 +12,10 @@ use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-use super::irq::Line;
-use crate::sync::lock;
+use super::bus::BusDevice;
+use super::interrupt::Interrupt;
+use crate::sys::index;
+use crate::sys::sync::lock;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
@@ -31,7 +33,7 @@ pub struct VmGenId {
 
 struct Inner {
     state: State,
-    line: Line,
+    line: Interrupt,
 }
 
 impl Inner {
@@ -42,7 +44,7 @@ impl Inner {
 }
 
 impl VmGenId {
-    pub(super) fn new(line: Line) -> io::Result<Self> {
+    pub(super) fn new(line: Interrupt) -> io::Result<Self> {
         let state = State::default();
         let device = Self {
             inner: Mutex::new(Inner { state, line }),
@@ -66,18 +68,6 @@ impl VmGenId {
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
-    /// The eight bytes at `offset`.
-    pub(super) fn read(&self, offset: u8) -> u64 {
-        let mut inner = lock(&self.inner);
-        if offset == 0 {
-            inner.state.has_driver = true;
-            inner.state.unanswered = inner.state.unanswered.saturating_sub(1);
-            inner.announce();
-            self.answered.notify_all();
-        }
-        super::load(&inner.state.id, offset.into())
-    }
-
     pub(super) fn resume(&self) {
         lock(&self.inner).announce();
     }
@@ -94,5 +84,18 @@ impl VmGenId {
 
     pub(super) fn restore(&self, state: &State) {
         lock(&self.inner).state = state.clone();
+    }
+}
+
+impl BusDevice for VmGenId {
+    fn read(&self, offset: u64, _: usize) -> u64 {
+        let mut inner = lock(&self.inner);
+        if offset == 0 {
+            inner.state.has_driver = true;
+            inner.state.unanswered = inner.state.unanswered.saturating_sub(1);
+            inner.announce();
+            self.answered.notify_all();
+        }
+        super::load(&inner.state.id, index(offset))
     }
 }

@@ -16,9 +16,9 @@ use super::Error;
 /// The longest line taken from a server.
 const MAX_LINE: u64 = 64 << 20;
 /// How long to wait for a socket to appear, as after `hartbreak run ... &` in a script.
-const START_PATIENCE: Duration = Duration::from_secs(1);
+const START_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a program may take to greet before we conclude that it does not speak QMP.
-const GREETING_PATIENCE: Duration = Duration::from_secs(30);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -56,12 +56,12 @@ impl Client {
                 error.kind(),
                 ErrorKind::NotFound | ErrorKind::ConnectionRefused
             );
-            if !absent || began.elapsed() > START_PATIENCE {
+            if !absent || began.elapsed() > START_TIMEOUT {
                 return Err(ClientError::Connect(path.into(), error));
             }
-            std::thread::sleep(START_PATIENCE / 50);
+            std::thread::sleep(START_TIMEOUT / 50);
         };
-        stream.set_read_timeout(Some(GREETING_PATIENCE))?;
+        stream.set_read_timeout(Some(GREETING_TIMEOUT))?;
         let mut client = Self {
             stream: BufReader::new(stream),
         };
@@ -136,12 +136,8 @@ impl Client {
 
     fn receive(&mut self) -> Result<Value, ClientError> {
         let mut line = Vec::new();
-        match self
-            .stream
-            .by_ref()
-            .take(MAX_LINE)
-            .read_until(b'\n', &mut line)
-        {
+        let mut limited = self.stream.by_ref().take(MAX_LINE);
+        match limited.read_until(b'\n', &mut line) {
             Ok(0) => return Err(ClientError::Closed),
             Err(error) if error.kind() == ErrorKind::ConnectionReset => {
                 return Err(ClientError::Closed);

@@ -65,6 +65,10 @@ impl Command {
             .map_err(|error| Error::new(format!("bad arguments to {}: {error}", self.name)))
     }
 
+    pub fn job_id(&self) -> Option<&str> {
+        self.arguments.get("job-id")?.as_str()
+    }
+
     /// Checks that there are no arguments.
     pub fn no_arguments(&self) -> Result<(), Error> {
         match self.arguments.keys().next() {

@@ -1,20 +1,17 @@
-//! The QEMU Machine Protocol: the control socket's wire format, both of its ends, and the
-//! arguments and replies of our commands. What the commands do is in `vm::control`.
+//! The QEMU Machine Protocol: the control socket's wire format, both of its ends, and our commands.
 
 mod client;
+mod commands;
 mod connection;
-pub mod exact;
-pub mod files;
 mod framing;
-mod janitor;
+mod jobs;
 mod message;
+mod monitor;
 pub mod schema;
 mod server;
-mod socket;
-pub mod tools;
 
-pub use client::{Client, ClientError};
-pub use framing::Framer;
-pub use message::{Command, Error, version};
-pub use server::{Caller, Request, Server};
-pub use socket::{BindError, Socket};
+pub use self::client::{Client, ClientError};
+pub use self::framing::Framer;
+pub use self::message::{Command, Error, version};
+pub use self::monitor::Monitor;
+pub use self::server::{Caller, Request, Server};

@@ -1,61 +1,10 @@
-//! The arguments and replies of the SSE commands, shared by the VMM and the command line.
-
-use std::fmt;
-use std::str::FromStr;
+//! The arguments and replies of commands, shared by the VMM and the command line. Those of profiles,
+//! sweeps and exact injections are beside their jobs.
 
 use serde::{Deserialize, Serialize};
-use vsbi::abi::sse::{EventId, STANDARD_EVENTS};
 
-/// An event as users name it: `local-software`, `LOCAL_SOFTWARE`, `"0xffff0000"` or a JSON number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(try_from = "serde_json::Value", into = "String")]
-pub struct EventName(pub EventId);
-
-impl FromStr for EventName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let wanted = text.trim().to_ascii_lowercase().replace('_', "-");
-        let named = EventId::STANDARD
-            .iter()
-            .find(|(_, name)| *name == wanted)
-            .map(|&(id, _)| id);
-        let numbered = || {
-            Some(EventId(
-                crate::units::parse_number(text).ok()?.try_into().ok()?,
-            ))
-        };
-        named.or_else(numbered).map(Self).ok_or_else(|| {
-            let names = STANDARD_EVENTS.map(|id| id.to_string()).join(", ");
-            format!("unknown event {text:?}: give a 32-bit number or one of {names}")
-        })
-    }
-}
-
-impl TryFrom<serde_json::Value> for EventName {
-    type Error = String;
-
-    fn try_from(value: serde_json::Value) -> Result<Self, String> {
-        value
-            .as_str()
-            .map_or_else(|| value.to_string().parse(), str::parse)
-    }
-}
-
-impl From<EventName> for String {
-    fn from(name: EventName) -> Self {
-        name.to_string()
-    }
-}
-
-impl fmt::Display for EventName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-/// What messages add when a raise is merged.
-pub const MERGED: &str = " (merged with one that was already pending)";
+use crate::events::EventName;
+use crate::inspect::schema::Samples;
 
 /// The arguments of `inject-sse`.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -138,37 +87,126 @@ pub struct EventInfo {
     pub one_shot: bool,
     /// A local event's own hart; for a global one, where it runs or else its preferred hart.
     pub hart: usize,
-    pub raised: u64,
-    pub merged: u64,
-    pub dropped: u64,
-    pub delivered: u64,
-    pub completed: u64,
-    pub abandoned: u64,
+    #[serde(flatten)]
+    pub counts: vsbi::sse::Counts,
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::{from_value, json};
+/// The arguments of `job-cancel`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct JobId {
+    pub id: String,
+}
 
-    use super::*;
+/// The data of `JOB_PROGRESS`, which goes only to the client that started the job.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct JobReport {
+    pub id: String,
+    pub done: u64,
+    pub total: u64,
+    /// A profile's samples since the last such event.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub samples: Option<Samples>,
+}
 
-    #[test]
-    fn an_event_is_named_however_users_type_it() {
-        let forms = [
-            json!("local-software"),
-            json!(" LOCAL_Software"),
-            json!("0xFFFF0000"),
-            json!(0xffff_0000_u32),
-        ];
-        for form in forms {
-            assert_eq!(
-                from_value::<EventName>(form).unwrap().0,
-                EventId::LOCAL_SOFTWARE
-            );
-        }
-        for wrong in [json!("nmi"), json!(1_u64 << 32), json!(-1), json!(null)] {
-            let error = from_value::<EventName>(wrong).unwrap_err().to_string();
-            assert!(error.contains("one of local-high-ras"), "{error}");
-        }
-    }
+/// The arguments of `inject-storm`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Storm {
+    pub event: EventName,
+    #[serde(default)]
+    pub hart: usize,
+    pub count: u64,
+    /// Raises per second. Without it, each raise waits for the handler of the last.
+    pub rate: Option<f64>,
+    /// How long to wait for a handler, in seconds.
+    pub timeout: Option<f64>,
+    pub job_id: Option<String>,
+}
+
+/// The reply to `inject-storm`: `raised = delivered + merged + dropped + pending`.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct StormReport {
+    pub raised: u64,
+    pub delivered: u64,
+    pub merged: u64,
+    pub dropped: u64,
+    pub pending: u64,
+    /// Those of the delivered whose handlers completed.
+    pub completed: u64,
+    /// From the first raise to the last.
+    pub seconds: f64,
+    /// From a raise to the entry of its handler.
+    pub entry_ns: Option<Percentiles>,
+    /// From a raise to the completion of its handler.
+    pub completion_ns: Option<Percentiles>,
+    /// Why the storm gave up waiting, if it did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stuck: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Percentiles {
+    pub min: u64,
+    pub p50: u64,
+    pub p90: u64,
+    pub p99: u64,
+    pub p999: u64,
+    pub max: u64,
+}
+
+/// The arguments of `inject-memory-error`. Its reply is that of `inject-sse`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct MemoryError {
+    /// A guest physical address.
+    pub address: u64,
+    #[serde(default)]
+    pub severity: Severity,
+    /// The hart that met the error. Without one, the event is global.
+    pub hart: Option<usize>,
+    #[serde(default)]
+    pub wait: bool,
+    pub timeout: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Severity {
+    /// The data is intact
+    Corrected,
+    /// The page's data is lost, and the rest of the machine is sound
+    #[default]
+    Recoverable,
+    /// The guest must not go on
+    Fatal,
+}
+
+/// Tells a few times a second how many bytes of RAM are `done`, of a `total`.
+pub const PROGRESS_EVENT: &str = "WRITE_PROGRESS";
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct SaveSnapshot {
+    /// As given to `getfd`.
+    pub fdname: String,
+    /// Whether a running VM goes on afterwards. By default it does unless it can write to a disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resume: Option<bool>,
+}
+
+/// QEMU's arguments, as far as we serve them.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct DumpGuestMemory {
+    /// `fd:` and the name given to `getfd`.
+    pub protocol: String,
+    /// Makes no difference: a dump has both physical and virtual addresses.
+    #[serde(default)]
+    pub paging: bool,
+    #[serde(default)]
+    pub detach: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub format: Option<String>,
 }

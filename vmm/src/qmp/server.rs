@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::connection::Connection;
 use super::message::{self, Command, Error};
-use super::socket::Socket;
+use crate::sys::socket::Socket;
 
 /// How many clients may be connected at once.
 const MAX_CLIENTS: usize = 64;
@@ -130,7 +130,9 @@ impl Server {
         {
             connection.send(&event);
             if connection.drop_if_stuck() {
-                crate::log::warn("disconnected a QMP client that had stopped reading its events");
+                crate::sys::log::warn(
+                    "disconnected a QMP client that had stopped reading its events",
+                );
             }
         }
     }
@@ -149,7 +151,7 @@ impl Server {
             };
             connection.watched = wanted;
             if let Err(error) = &result {
-                crate::log::warn(format_args!("disconnected a QMP client: {error}"));
+                crate::sys::log::warn(format_args!("disconnected a QMP client: {error}"));
             }
             !finished && result.is_ok()
         });
@@ -211,7 +213,7 @@ impl MutEventSubscriber for Server {
         for fd in self.socket.descriptors() {
             let edges = Events::new_raw(fd, EventSet::IN | EventSet::EDGE_TRIGGERED);
             if let Err(error) = ops.add(edges) {
-                crate::log::warn(format_args!(
+                crate::sys::log::warn(format_args!(
                     "the control socket cannot be watched: {error}"
                 ));
             }

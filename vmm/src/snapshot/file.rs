@@ -10,12 +10,13 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash64;
 
-use super::pages::{self, PAGE, Pages, Progress};
 use super::{Error, State};
-use crate::layout::PAGE_SIZE;
+use crate::arch::layout::PAGE_SIZE;
+use crate::memory::pages::{self, PAGE, Pages, RAM_OFFSET};
+use crate::sys::index;
+use crate::sys::progress::Progress;
 
 pub const VERSION: u64 = 1;
-pub const RAM_OFFSET: u64 = PAGE_SIZE;
 
 /// The line ends show a copy that was treated as text.
 const MAGIC: &[u8; 16] = b"HARTBREAKSNAP\r\n\0";
@@ -91,14 +92,11 @@ fn add_to(checksum: &mut XxHash64, offset: u64, run: &[u8]) {
 impl Snapshot {
     pub fn open(path: &Path) -> Result<Self, Error> {
         // Opening a FIFO would otherwise wait for a writer.
-        let mut options = File::options();
-        Self::read(
-            options
-                .read(true)
-                .custom_flags(libc::O_NONBLOCK)
-                .open(path)
-                .inspect(crate::file_lock::lock_snapshot)?,
-        )
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path);
+        Self::read(file.inspect(crate::sys::file_lock::lock_snapshot)?)
     }
 
     pub fn read(file: File) -> Result<Self, Error> {
@@ -115,26 +113,20 @@ impl Snapshot {
         if expected != actual {
             return Err(Error::Length { expected, actual });
         }
-        let mut json = vec![0; pages::index(length)];
+        let mut json = vec![0; index(length)];
         file.read_exact_at(&mut json, RAM_OFFSET + memory)?;
         Error::damaged_unless(
             XxHash64::oneshot(0, &json) == checksum,
             "its state does not match its checksum",
         )?;
-        let Contents {
-            extents,
-            memory_checksum,
-            state,
-        } = serde_json::from_slice(&json).map_err(|error| {
-            Error::Damaged(format!(
-                "its state is malformed ({:.200})",
-                error.to_string()
-            ))
-        })?;
+        let malformed = |error: String| format!("its state is malformed ({error:.200})");
+        let contents: Contents = serde_json::from_slice(&json)
+            .map_err(|error| Error::Damaged(malformed(error.to_string())))?;
+        let (state, extents) = (contents.state, contents.extents);
         state.check()?;
         let edges = || extents.iter().flat_map(|extent| [extent.start, extent.end]);
         Error::damaged_unless(
-            state.shape.memory == memory
+            state.config.memory == memory
                 && extents.len() <= MAX_EXTENTS
                 && edges().is_sorted_by(|a, b| a < b)
                 && edges().all(|edge| edge <= memory && edge.is_multiple_of(PAGE_SIZE)),
@@ -144,7 +136,7 @@ impl Snapshot {
             file,
             state,
             extents,
-            memory_checksum,
+            memory_checksum: contents.memory_checksum,
         })
     }
 
@@ -161,7 +153,7 @@ impl Snapshot {
     ) -> Result<(), Error> {
         let mut checksum = XxHash64::default();
         pages::nonzero_runs(
-            &pages::stored(&self.file, self.state.shape.memory)?,
+            &pages::stored(&self.file, self.state.config.memory)?,
             |offset, buffer| self.file.read_exact_at(buffer, RAM_OFFSET + offset),
             progress,
             |offset, run| {

@@ -1,21 +1,31 @@
-//! A VM as data: its [`State`], the [`pages`] of its RAM that matter, and the file that holds both.
+//! A VM as data: its [`State`] and the pages of its RAM that matter, in a file, in memory or in a dump.
 //!
-//! Nothing here needs KVM. A file is as untrusted as a guest: its sizes are checked here, and each
-//! part of its state by whatever takes it up. `docs/snapshots.md` describes the format.
+//! A file is as untrusted as a guest: its sizes are checked as it is read, and each part of its state
+//! by whatever takes it up. `docs/snapshots.md` describes the format.
 
+mod checkpoint;
+mod config;
+pub mod dump;
 mod file;
-pub mod pages;
-mod shape;
+mod restore;
+mod save;
 mod state;
 #[cfg(test)]
 mod tests;
+mod vcpu;
+mod writer;
 
+pub use self::checkpoint::Checkpoint;
+pub use self::config::{SavedConfig, SavedDisk, stamp_disks};
+pub use self::file::{Snapshot, write};
+pub use self::restore::Origin;
+pub use self::save::{write_dump, write_snapshot};
+pub use self::state::{HartState, Processor, State};
+pub use self::writer::Written;
+pub use crate::kvm::AiaState;
+pub use crate::memory::pages::RAM_OFFSET;
 use std::io;
 use std::path::PathBuf;
-
-pub use file::{RAM_OFFSET, Snapshot, write};
-pub use shape::{SavedDisk, Shape, stamp_disks};
-pub use state::{AiaState, HartState, Processor, State};
 
 /// Why a snapshot cannot be restored.
 #[derive(Debug, thiserror::Error)]

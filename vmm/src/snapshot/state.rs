@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Shape};
-use crate::boot::Platform;
+use super::{Error, SavedConfig};
+use crate::arch::Platform;
 use crate::devices::DevicesState;
-use crate::layout::IRQ_SOURCES;
+use crate::kvm::AiaState;
 
 /// KVM's limit.
 const MAX_HARTS: usize = 1024;
@@ -18,7 +18,8 @@ const MAX_IMSIC_WORDS: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct State {
-    pub shape: Shape,
+    #[serde(rename = "shape")]
+    pub config: SavedConfig,
     pub processor: Processor,
     /// The guest's `time`.
     pub time: u64,
@@ -58,31 +59,10 @@ pub struct HartState {
     pub kvm_pmu_snapshot_page: Option<u64>,
 }
 
-/// The registers of an APLIC and its IMSICs, named as in the AIA specification.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct AiaState {
-    pub domaincfg: u32,
-    pub sourcecfg: [u32; IRQ_SOURCES as usize],
-    pub target: [u32; IRQ_SOURCES as usize],
-    pub setie: u32,
-    pub setip: u32,
-    /// For each hart: `eidelivery`, `eithreshold`, and then `eie` and `eip` of each 64 identities.
-    pub imsics: Vec<Vec<[u64; 2]>>,
-}
-
-impl AiaState {
-    /// The hart that an enabled source interrupts.
-    pub fn target_of(&self, irq: u32) -> Option<usize> {
-        const HART_INDEX_SHIFT: u32 = 18;
-        let hart = self.target[irq as usize - 1] >> HART_INDEX_SHIFT;
-        (self.setie >> irq & 1 != 0).then_some(hart as usize)
-    }
-}
-
 impl State {
     /// Checks the sizes, which those who take up the parts rely on.
     pub(super) fn check(&self) -> Result<(), Error> {
-        let harts = self.shape.cpus.get();
+        let harts = self.config.cpus.get();
         Error::damaged_unless(
             harts <= MAX_HARTS && harts == self.harts.len(),
             "its number of harts is wrong",
@@ -98,7 +78,7 @@ impl State {
                 && self.aia.is_some() == self.processor.imsic_ids.is_some(),
             "its interrupt controller has the wrong size",
         )?;
-        self.shape.check()
+        self.config.check()
     }
 }
 

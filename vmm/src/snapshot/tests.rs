@@ -3,7 +3,6 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::LazyLock;
 
-use clap::Parser;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -11,19 +10,18 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vsbi::abi::sse::STANDARD_EVENTS;
 use vsbi::sse::{Host, Lock, Sse};
 
-use super::pages::{PAGE, Pages, index};
 use super::*;
-use crate::cli::Command;
-use crate::devices::DeviceOptions;
+use crate::arch::layout::RAM_BASE;
+use crate::config::{DeviceConfig, VmConfig};
 use crate::devices::tests::Board;
-use crate::layout::RAM_BASE;
-use crate::options::RunOptions;
+use crate::memory::pages::{PAGE, Pages};
+use crate::sys::index;
 
 fn quietly(_: u64, _: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// The `keepsake` guest, waiting in its handler. Every release must open this very file.
+/// The `snapshot-fixture` guest, waiting in its handler. Every release must open this very file.
 fn version_1() -> File {
     static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
         let packed = &include_bytes!("../../tests/snapshots/version-1.snap.gz")[..];
@@ -42,7 +40,7 @@ fn state() -> State {
 
 /// That file, with one value of its JSON replaced and its checksum made right.
 fn altered(place: &str, value: Value) -> Result<Snapshot, Error> {
-    let (file, memory) = (version_1(), state().shape.memory);
+    let (file, memory) = (version_1(), state().config.memory);
     let mut text = vec![0; index(file.metadata()?.len() - RAM_OFFSET - memory)];
     file.read_exact_at(&mut text, RAM_OFFSET + memory)?;
     let mut contents: Value = serde_json::from_slice(&text).unwrap();
@@ -59,10 +57,32 @@ fn ram(bytes: usize) -> Pages {
     }
 }
 
-fn options(args: &[&str]) -> RunOptions {
-    match Command::parse_from([&["hartbreak", "run", "--restore", "file"], args].concat()) {
-        Command::Run(options) => *options,
-        other => panic!("{other:?}"),
+/// As `run --restore` makes it, with these disks and network devices.
+fn given(disks: &[&str], nets: &[&str]) -> VmConfig {
+    let devices = DeviceConfig {
+        disk: disks.iter().map(|disk| disk.parse().unwrap()).collect(),
+        net: nets.iter().map(|net| net.parse().unwrap()).collect(),
+        serial: None,
+    };
+    VmConfig {
+        kernel: None,
+        kernel_unknown: false,
+        initrd: None,
+        cmdline: String::new(),
+        cpus: std::num::NonZeroUsize::MIN,
+        memory: 256 << 20,
+        devices,
+        on_reset: crate::config::OnReset::Reboot,
+        disable_ext: Vec::new(),
+        sse_events: Vec::new(),
+        nmi_event: vsbi::abi::sse::EventId::LOCAL_SOFTWARE,
+        trace: None,
+        restore: Some("file".into()),
+        verify: false,
+        qmp: None,
+        gdb: None,
+        paused: false,
+        sandbox: true,
     }
 }
 
@@ -70,13 +90,13 @@ fn options(args: &[&str]) -> RunOptions {
 fn the_stored_snapshot_of_version_1_opens_and_fits_the_devices() {
     let snapshot = Snapshot::read(version_1()).unwrap();
     snapshot.verify(&mut quietly).unwrap();
-    assert_eq!(snapshot.state.shape.memory, 3 << 20);
+    assert_eq!(snapshot.state.config.memory, 3 << 20);
     let mut state = snapshot.state;
     state.harts.push(state.harts[0].clone());
     assert!(state.check().is_err());
 
     // The board has two harts, and the file one.
-    let board = Board::new(DeviceOptions::default(), 3 << 20, true).unwrap();
+    let board = Board::new(DeviceConfig::default(), 3 << 20, true).unwrap();
     let error = board.devices.restore(&state.devices).unwrap_err();
     let expected = "the PLIC does not fit the snapshot: its number of harts is 1 there, and 2 here";
     assert_eq!(error.to_string(), expected);
@@ -180,19 +200,17 @@ fn a_host_must_have_what_the_guest_was_told_of() {
 fn given_devices_replace_the_saved_ones_and_keep_what_the_guest_knows() {
     let disk =
         json!({"path": "/dev/null", "read_only": true, "stamp": {"bytes": 1, "head_checksum": 0}});
-    let mut shape = altered("/vm/shape/disks", json!([disk]))
+    let mut config = altered("/vm/shape/disks", json!([disk]))
         .unwrap()
         .state
-        .shape;
-    shape.nets = serde_json::from_value(json!([{"tap": "old", "mac": vec![2; 6]}])).unwrap();
-    let refusal = |args| shape.options(&options(args)).unwrap_err().to_string();
+        .config;
+    config.nets = serde_json::from_value(json!([{"tap": "old", "mac": vec![2; 6]}])).unwrap();
+    let refusal = |disks| config.complete(&given(disks, &[])).unwrap_err().to_string();
     assert!(refusal(&[]).contains("--disk"));
-    assert!(refusal(&["--disk", "a", "--disk", "b"]).contains("1 disks, and 2"));
+    assert!(refusal(&["a", "b"]).contains("1 disks, and 2"));
 
-    let made = shape
-        .options(&options(&["--disk", "a", "--net", "tap=new"]))
-        .unwrap();
-    let DeviceOptions { disk, net, .. } = made.devices;
+    let made = config.complete(&given(&["a"], &["tap=new"])).unwrap();
+    let DeviceConfig { disk, net, .. } = made.devices;
     assert!(disk[0].read_only && made.kernel_unknown);
     assert_eq!((&*net[0].tap, net[0].mac), ("new", Some([2; 6])));
 }

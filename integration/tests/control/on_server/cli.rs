@@ -6,11 +6,11 @@ use std::os::unix::net::UnixListener;
 
 use integration::{Process, Value, hartbreak, temp_dir};
 
-use crate::{paused, puppet};
+use crate::{inject_target, paused};
 
 #[test]
 fn inject_takes_an_event_however_it_is_spelled() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     for spelling in [
         "local-software",
         "LOCAL_SOFTWARE",
@@ -31,7 +31,7 @@ fn inject_takes_an_event_however_it_is_spelled() {
 
 #[test]
 fn inject_says_why_an_event_does_not_run() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     let inject = ["inject", "local-software", "--hart", "2"];
     let first = vm.cli(&inject).success();
     assert!(first.stdout.contains("pending: disabled"), "{first}");
@@ -42,7 +42,7 @@ fn inject_says_why_an_event_does_not_run() {
 
 #[test]
 fn status_shows_the_same_counts_as_a_table_and_as_json() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     vm.cli(&["inject", "local-low-ras", "--wait", "--timeout", "2m"])
         .success();
 
@@ -67,7 +67,7 @@ fn status_shows_the_same_counts_as_a_table_and_as_json() {
 
 #[test]
 fn pause_holds_an_event_back_until_resume_and_quit_ends_the_vm() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     vm.cli(&["pause"]).success();
     assert!(vm.cli(&["status"]).stdout.contains("status: paused"));
     let inject = ["inject", "local-software", "--wait", "--timeout", "300ms"];

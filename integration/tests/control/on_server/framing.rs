@@ -4,7 +4,7 @@ use std::net::Shutdown;
 
 use integration::{Qmp, json};
 
-use crate::{paused, puppet, status};
+use crate::{inject_target, paused, status};
 
 fn query(id: impl Into<integration::Value>) -> String {
     json!({"execute": "query-status", "id": id.into()}).to_string()
@@ -65,7 +65,7 @@ fn any_id_comes_back_with_results_and_with_errors() {
 
 #[test]
 fn each_malformed_message_gets_one_error_and_the_vm_runs_on() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     let mut qmp = vm.qmp();
     let deep = format!("{}{}", "[".repeat(50_000), "]".repeat(50_000));
     let long = query("x".repeat(1 << 20));
@@ -114,7 +114,7 @@ fn a_client_that_shuts_its_sending_side_still_gets_its_replies() {
 
 #[test]
 fn clients_that_leave_at_any_point_disturb_nobody() {
-    let mut vm = puppet();
+    let mut vm = inject_target();
     let mut stays = vm.qmp();
     let wait = json!({"event": "local-software", "hart": 1, "wait": true, "timeout": 600});
     let wait = json!({"execute": "inject-sse", "arguments": wait}).to_string();

@@ -1,5 +1,5 @@
 //! What `inject-sse` does and says, checked against a guest whose state is known.
-//! guests/src/bin/puppet.rs describes its harts.
+//! guests/src/bin/inject-target.rs describes its harts.
 
 use integration::place::transports;
 use integration::{Qmp, Value, Vm, eventually, json};
@@ -13,9 +13,9 @@ const STUCK: u32 = 4;
 const NEVER_STARTED: u32 = 5;
 const STOPPED: u32 = 6;
 
-fn with_puppet(test: impl Fn(&mut Vm, &mut Qmp)) {
+fn with_inject_target(test: impl Fn(&mut Vm, &mut Qmp)) {
     for transport in transports() {
-        let mut vm = start_guest("puppet", 7, transport, "");
+        let mut vm = start_guest("inject-target", 7, transport, "");
         vm.wait_for("ready");
         let mut qmp = vm.qmp();
         test(&mut vm, &mut qmp);
@@ -57,7 +57,7 @@ fn local_software(qmp: &mut Qmp, hart: u32) -> Value {
 
 #[test]
 fn each_event_reaches_its_handler() {
-    with_puppet(|vm, qmp| {
+    with_inject_target(|vm, qmp| {
         // `global-low-ras` prefers a masked hart, and so goes elsewhere.
         for event in [
             "local-high-ras",
@@ -77,7 +77,7 @@ fn each_event_reaches_its_handler() {
 
 #[test]
 fn an_injected_overflow_names_its_counter() {
-    with_puppet(|vm, qmp| {
+    with_inject_target(|vm, qmp| {
         for (counter, bitmap) in [
             (json!(1), "0b10"),
             (json!(0), "0b01"),
@@ -91,7 +91,7 @@ fn an_injected_overflow_names_its_counter() {
 
 #[test]
 fn what_cannot_run_says_why_and_runs_once_it_can() {
-    with_puppet(|vm, qmp| {
+    with_inject_target(|vm, qmp| {
         assert_eq!(inject_local(qmp, STUCK)["status"], "ready");
         vm.wait_for("local-software on 4");
         for (hart, reason, words) in [
@@ -140,7 +140,7 @@ fn what_cannot_run_says_why_and_runs_once_it_can() {
 /// Here the wait is the first that the VMM hears of the hart since it stopped.
 #[test]
 fn a_wait_reports_a_stop_that_kvm_kept_quiet() {
-    with_puppet(|_, qmp| {
+    with_inject_target(|_, qmp| {
         let error = why_not(qmp, STOPPED);
         assert!(
             error.contains("hart stopped") && !error.contains("merged"),
@@ -157,7 +157,7 @@ mod on_server {
 
         #[test]
         fn a_wait_reports_a_handler_that_hangs() {
-            with_puppet(|vm, qmp| {
+            with_inject_target(|vm, qmp| {
                 let error = why_not(qmp, STUCK);
                 assert!(error.contains("handler still running on hart 4"), "{error}");
                 vm.wait_for("local-software on 4");

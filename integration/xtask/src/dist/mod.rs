@@ -84,7 +84,7 @@ fn fill(prefix: &Path, hartbreak: &Hartbreak) -> Result<()> {
         copy.current_dir(workspace()).run()
     };
     copy(&["packaging/root/."], prefix)?;
-    copy(&["README.md", "LICENSE", "docs"], &doc)?;
+    copy(&["README.md", "CHANGELOG.md", "LICENSE", "docs"], &doc)?;
     fs::write(doc.join("copyright"), notices::gather()?)?;
 
     // With the examples, cargo picks the features of `cargo test`, and shares its build of the VMM.

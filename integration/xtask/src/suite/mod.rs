@@ -165,7 +165,10 @@ impl Suite {
         for built in stage::build(&args)? {
             if built.kind == option {
                 stage.add(&format!("tests/{}", built.name), &built.path)?;
-                cases.extend(Case::list(stage, &built.name)?);
+                for case in Case::list(stage, &built.name)? {
+                    place::check_modules(&folder.join(&case.group), &case.function)?;
+                    cases.push(case);
+                }
             }
         }
         Ok(cases)

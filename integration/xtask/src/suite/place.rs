@@ -1,7 +1,9 @@
 //! Reads from a test's module path where it wants to run.
 
 use std::iter::repeat;
+use std::path::Path;
 
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::host::parts::Kernel;
@@ -36,6 +38,51 @@ impl Place {
             Self::On(host) => host.label(),
         }
     }
+}
+
+/// The modules that say where and how a test runs.
+const PLACEMENTS: [&str; 18] = [
+    "outside",
+    "on_every_profile",
+    "on_plain",
+    "on_plic",
+    "on_rich",
+    "on_server",
+    "counted",
+    "wall_clock",
+    "on_both_kernels",
+    "on_linux7",
+    "with_both_guests",
+    "with_and_without_bridge",
+    "bridged",
+    "one_cpu",
+    "alone",
+    "as_root",
+    "long",
+    "debug_info",
+];
+
+/// Refuses a misspelt placement, whose test would run somewhere else. Every other module in the
+/// path of `function` must be a topic: a source file under `folder`.
+pub fn check_modules(folder: &Path, function: &str) -> Result<()> {
+    let mut folder = folder.to_owned();
+    for module in function
+        .rsplit_once("::")
+        .iter()
+        .flat_map(|(modules, _)| modules.split("::"))
+    {
+        folder.push(module);
+        let is_topic = folder.with_extension("rs").exists()
+            && !["on_", "with_"]
+                .iter()
+                .any(|start| module.starts_with(start));
+        ensure!(
+            is_topic || PLACEMENTS.contains(&module),
+            "{function} lies in `{module}`, which is neither a source file nor one of the placements {}",
+            PLACEMENTS.join(", ")
+        );
+    }
+    Ok(())
 }
 
 /// Whether the test `path` lies in a module named `module`.
@@ -140,6 +187,14 @@ mod tests {
         let path = "sse::on_rich::counted::on_linux7::x";
         assert_eq!(labels(path, Kind::Test), ["Rich Unstable true"]);
         assert_eq!(labels("sse::outside::x", Kind::Test), ["outside"]);
+    }
+
+    #[test]
+    fn a_misspelt_placement_is_refused() {
+        let folder = crate::toolchain::workspace().join("integration/tests/kvm");
+        check_modules(&folder, "timer::on_server::bridged::x").unwrap();
+        let error = check_modules(&folder, "timer::on_server::bridge::x").unwrap_err();
+        assert!(error.to_string().contains("`bridge`"), "{error}");
     }
 
     #[test]

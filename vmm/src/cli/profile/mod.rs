@@ -7,13 +7,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::new_file::WholeOutput;
-use super::{Result, Target, job, print, print_to};
-use crate::output_file::STDOUT;
-use crate::qmp::{schema, tools};
-use crate::symbols::SymbolOptions;
-use crate::{endpoint, file_lock, log, units};
-use summary::Summary;
+use self::summary::Summary;
+use super::symbols::SymbolOptions;
+use super::{Result, Target, endpoint, job, print, print_to};
+use crate::inspect;
+use crate::qmp::schema;
+use crate::sys::new_file::WholeOutput;
+use crate::sys::output_file::STDOUT;
+use crate::sys::{file_lock, log, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Profile {
@@ -54,7 +55,7 @@ impl Profile {
         if !client.query::<schema::Status>("query-status")?.running {
             log::warn("the VM is paused, and gives samples only once it is resumed");
         }
-        let arguments = tools::Profile {
+        let arguments = inspect::schema::Profile {
             rate: self.rate,
             duration: self.duration.as_secs_f64(),
             harts: self.hart,
@@ -74,7 +75,7 @@ impl Profile {
             Err(error) if summary.kept() == 0 => return Err(error.into()),
             Err(error) => log::warn(format_args!("the profile is cut short: {error}")),
         }
-        let symbols = self.symbols.reload(&symbols, &mut client);
+        let symbols = self.symbols.file().reload(&symbols, &mut client);
         summary.symbols = &symbols;
         summary.name_stacks();
         let table = summary.text(self.top, !self.pc_only);

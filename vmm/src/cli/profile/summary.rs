@@ -6,8 +6,9 @@ use std::io::{self, Write};
 
 use inferno::flamegraph::{self, TextTruncateDirection};
 
-use crate::qmp::tools::Samples;
-use crate::symbols::Symbols;
+use crate::inspect::schema::Samples;
+use crate::inspect::symbols::Symbols;
+use crate::inspect::unwind::from_text;
 
 /// Naming stacks takes a CPU that the guest may need, so it waits for the end or for this many.
 const BACKLOG: usize = 200_000;
@@ -60,15 +61,10 @@ impl<'a> Summary<'a> {
     /// Comes between the last samples and any output.
     pub fn name_stacks(&mut self) {
         for (stack, count) in self.unnamed.drain(..) {
-            let frames = self.symbols.frames(&crate::unwind::from_text(&stack));
-            let names = frames
-                .iter()
-                .rev()
-                .map(|frame| foldable(self.symbols.function(frame)));
-            *self
-                .stacks
-                .entry(Vec::from_iter(names).join(";"))
-                .or_default() += count;
+            let frames = self.symbols.frames(&from_text(&stack));
+            let name = |frame| foldable(self.symbols.function(frame));
+            let names = Vec::from_iter(frames.iter().rev().map(name));
+            *self.stacks.entry(names.join(";")).or_default() += count;
         }
     }
 
@@ -78,12 +74,8 @@ impl<'a> Summary<'a> {
     }
 
     fn heading(&self) -> String {
-        format!(
-            "{} samples of busy harts in {:.1} s at {} Hz",
-            self.kept(),
-            self.seconds,
-            self.rate
-        )
+        let (kept, seconds, rate) = (self.kept(), self.seconds, self.rate);
+        format!("{kept} samples of busy harts in {seconds:.1} s at {rate} Hz")
     }
 
     /// What each hart did, and the `top` functions by their own samples.
@@ -91,16 +83,9 @@ impl<'a> Summary<'a> {
         let percent =
             |part: u64, whole: u64| format!("{:5.1}%", 100.0 * part as f64 / whole.max(1) as f64);
         let mut text = self.heading() + "\n";
-        for (
-            hart,
-            &Counts {
-                kept,
-                lost,
-                idle,
-                stopped,
-            },
-        ) in &self.harts
-        {
+        for (hart, counts) in &self.harts {
+            let (kept, lost, idle, stopped) =
+                (counts.kept, counts.lost, counts.idle, counts.stopped);
             let all = kept + lost + idle + stopped;
             let [busy, idle, stopped] = [kept + lost, idle, stopped].map(|part| percent(part, all));
             text += &format!("hart {hart}: {busy} busy {idle} idle {stopped} stopped");
@@ -184,7 +169,7 @@ fn foldable(name: String) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::qmp::tools::HartSamples;
+    use crate::inspect::schema::HartSamples;
 
     fn summary<'a>(symbols: &'a Symbols, stacks: &[(&str, u64)]) -> Summary<'a> {
         let stack = |&(text, count): &(&str, u64)| (text.into(), count);

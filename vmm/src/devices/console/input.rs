@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
-use super::terminal;
-use crate::sync::poll;
+use crate::sys::sync::poll;
+use crate::sys::terminal;
 
 /// Ctrl-A, as in QEMU and screen.
 const ESCAPE: u8 = 0x01;
@@ -89,15 +89,11 @@ impl Input {
             self.unread = false;
             return;
         }
-        let limit = if self.escape.is_some() {
-            TYPE_AHEAD
-        } else {
-            READ_AHEAD
-        };
+        let limit = self.escape.as_ref().map_or(READ_AHEAD, |_| TYPE_AHEAD);
         let mut buffer = [0; READ_AHEAD];
         self.unread = true;
         while self.unread && self.backlog.len() < limit {
-            let ready = poll(source.as_fd(), libc::POLLIN, 0);
+            let ready = poll(source.as_fd(), rustix::event::PollFlags::IN, false);
             let count = match ready.then(|| source.read(&mut buffer)) {
                 Some(Ok(count)) => count,
                 Some(Err(error)) if error.kind() == ErrorKind::Interrupted => continue,

@@ -1,7 +1,6 @@
 //! The console: a 16550 between the guest and the user's terminal, pipes or log file.
 
 mod input;
-mod terminal;
 mod uart;
 
 use std::fs::File;
@@ -10,11 +9,10 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 pub use self::input::{Escape, Input};
-pub use self::terminal::restore as restore_terminal;
 pub use self::uart::{State, Uart};
 use super::Error;
-use crate::output::Output;
-use crate::output_file::{self, STDOUT};
+use crate::sys::output::Output;
+use crate::sys::output_file::{self, STDOUT};
 
 /// Opens the host's end of the console: `log` with no input, or else the standard streams.
 pub fn open(

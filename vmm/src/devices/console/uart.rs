@@ -1,6 +1,7 @@
 //! The 16550: vm-superio's registers, with a level-triggered line and flow control.
 
 use std::convert::Infallible;
+use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 use vm_superio::serial::{NoEvents, SerialState};
@@ -8,8 +9,10 @@ use vm_superio::{Serial, Trigger};
 
 use super::input::Input;
 use crate::devices::Mismatch;
-use crate::devices::irq::Line;
-use crate::output::Output;
+use crate::devices::bus::BusDevice;
+use crate::devices::interrupt::Interrupt;
+use crate::sys::output::Output;
+use crate::sys::sync::lock;
 
 const DATA: u8 = 0;
 const MCR: u8 = 4;
@@ -34,7 +37,7 @@ impl Trigger for NoTrigger {
 
 pub struct Uart {
     serial: Serial<NoTrigger, NoEvents, Output>,
-    line: Line,
+    line: Interrupt,
     /// Reads of the line status since the last access to anything but it and the data.
     polls: u8,
     /// Whether the guest has ever raised RTS, so that lowering it means "wait".
@@ -60,7 +63,6 @@ struct Registers {
     in_buffer: Vec<u8>,
 }
 
-/// The state of a 16550.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
     #[serde(with = "Registers")]
@@ -68,8 +70,18 @@ pub struct State {
     uses_rts: bool,
 }
 
+impl BusDevice for Mutex<Uart> {
+    fn read(&self, offset: u64, _: usize) -> u64 {
+        lock(self).read(offset.to_le_bytes()[0]).into()
+    }
+
+    fn write(&self, offset: u64, _: usize, value: u64) {
+        lock(self).write(offset.to_le_bytes()[0], value.to_le_bytes()[0]);
+    }
+}
+
 impl Uart {
-    pub fn new(output: Output, input: Input, line: Line) -> Self {
+    pub fn new(output: Output, input: Input, line: Interrupt) -> Self {
         let serial = Serial::new(NoTrigger, output);
         Self {
             serial,

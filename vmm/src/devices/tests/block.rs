@@ -5,8 +5,9 @@ use tempfile::NamedTempFile;
 
 use super::Board;
 use super::driver::*;
-use crate::devices::{DeviceOptions, DevicesState, DiskOption, Error};
-use crate::layout::{RAM_BASE, VIRTIO_BASE};
+use crate::arch::layout::{RAM_BASE, VIRTIO_BASE};
+use crate::config::{DeviceConfig, DiskConfig};
+use crate::devices::{DevicesState, Error};
 
 const READ: u32 = 0;
 const OUT: u32 = 1;
@@ -30,7 +31,7 @@ fn attach(path: impl AsRef<Path>, suffix: &str) -> Result<Board, Error> {
         .parse()
         .unwrap();
     let board = Board::new(
-        DeviceOptions {
+        DeviceConfig {
             disk: vec![disk],
             ..Default::default()
         },
@@ -172,14 +173,14 @@ fn unfit_disks_are_refused_by_name() {
     assert!(refusal("/dev/null", "").contains("neither a file"));
     assert_eq!(
         "a,b,ro".parse(),
-        Ok(DiskOption {
+        Ok(DiskConfig {
             path: "a,b".into(),
             read_only: true,
             unchanged: false,
         })
     );
     for text in ["a,b,ro,unchanged", "a,b,unchanged=on, RO"] {
-        let option: DiskOption = text.parse().unwrap();
+        let option: DiskConfig = text.parse().unwrap();
         assert!(option.path.ends_with("a,b") && option.read_only && option.unchanged);
     }
 }

@@ -2,9 +2,9 @@ use std::io::{Seek, Write};
 use std::sync::mpsc;
 
 use super::Board;
+use crate::arch::layout::{UART_BASE, UART_IRQ};
 use crate::devices::console::{Escape, Input};
-use crate::layout::{UART_BASE, UART_IRQ};
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 const IER: u64 = UART_BASE + 1;
 const IIR: u64 = UART_BASE + 2;

@@ -3,8 +3,8 @@
 use vm_memory::{Bytes, GuestAddress};
 
 use super::{Board, eventually};
+use crate::arch::layout::{RAM_BASE, VIRTIO_BASE};
 use crate::devices::halves;
-use crate::layout::{RAM_BASE, VIRTIO_BASE};
 
 pub const SIZE: u16 = 16;
 pub const NEXT: u16 = 1;

@@ -14,9 +14,10 @@ use std::time::{Duration, Instant, SystemTime};
 use event_manager::{EventManager, SubscriberOps};
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 
-use super::{DeviceOptions, Devices, Interrupts, Wiring, halves};
-use crate::layout::{RAM_BASE, RTC_BASE, RTC_IRQ};
-use crate::sync::lock;
+use super::{Devices, IrqChip, Wiring, halves};
+use crate::arch::layout::{RAM_BASE, RTC_BASE, RTC_IRQ};
+use crate::config::DeviceConfig;
+use crate::sys::sync::lock;
 
 /// The APLIC inputs, and the harts' external interrupts, that are high.
 #[derive(Default)]
@@ -25,6 +26,7 @@ pub struct Raised {
     harts: Mutex<BTreeSet<usize>>,
     /// The inputs that have risen.
     edges: Mutex<BTreeSet<u32>>,
+    msis: Mutex<Vec<(u64, u32)>>,
     /// Acknowledgements that have bypassed the bus.
     acks: Mutex<u32>,
 }
@@ -38,13 +40,17 @@ fn mark<T: Ord>(set: &Mutex<BTreeSet<T>>, item: T, level: bool) {
     assert!(changed, "a level that has not changed costs an ioctl");
 }
 
-impl Interrupts for Raised {
+impl IrqChip for Raised {
     fn set_line(&self, irq: u32, level: bool) {
         mark(&self.lines, irq, level);
         lock(&self.edges).extend(level.then_some(irq));
     }
 
-    fn take_acks(&self, _: u32) -> u32 {
+    fn signal_msi(&self, address: u64, data: u32) {
+        lock(&self.msis).push((address, data));
+    }
+
+    fn take_acks(&self, _: u64) -> u32 {
         std::mem::take(&mut lock(&self.acks))
     }
 
@@ -60,7 +66,16 @@ pub struct Board {
 }
 
 impl Board {
-    pub fn new(options: DeviceOptions, ram: usize, plic: bool) -> Result<Self, super::Error> {
+    pub fn new(options: DeviceConfig, ram: usize, plic: bool) -> Result<Self, super::Error> {
+        Self::with_taps(options, ram, plic, &|_| unreachable!("no test opens a tap"))
+    }
+
+    fn with_taps(
+        options: DeviceConfig,
+        ram: usize,
+        plic: bool,
+        open_tap: &dyn Fn(&str) -> Result<std::fs::File, super::TapError>,
+    ) -> Result<Self, super::Error> {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(RAM_BASE), ram)]).unwrap();
         let raised = Arc::new(Raised::default());
         let wiring = Wiring {
@@ -69,29 +84,29 @@ impl Board {
             interrupts: raised.clone(),
             quit: Box::new(|| {}),
         };
-        let options = DeviceOptions {
+        let options = DeviceConfig {
             serial: Some("/dev/null".into()),
             ..options
         };
         Ok(Self {
-            devices: Devices::new(&options, memory.clone(), wiring)?,
+            devices: Devices::with_taps(&options, (&memory).into(), wiring, open_tap)?,
             memory,
             raised,
         })
     }
 
     pub fn bare(plic: bool) -> Self {
-        Self::new(DeviceOptions::default(), 16 << 20, plic).unwrap()
+        Self::new(DeviceConfig::default(), 16 << 20, plic).unwrap()
     }
 
     fn read(&self, address: u64) -> u32 {
         let mut word = [0; 4];
-        assert!(self.devices.read(address, &mut word));
+        assert!(self.devices.bus.read(address, &mut word));
         u32::from_le_bytes(word)
     }
 
     fn write(&self, address: u64, value: u32) {
-        assert!(self.devices.write(address, &value.to_le_bytes()));
+        assert!(self.devices.bus.write(address, &value.to_le_bytes()));
     }
 
     fn is_high(&self, irq: u32) -> bool {
@@ -157,14 +172,30 @@ fn the_alarm_rings_from_the_main_loop() {
 #[test]
 fn empty_addresses_are_nobodys() {
     let board = Board::bare(false);
-    let second_slot = crate::layout::virtio_base(1);
+    let second_slot = crate::arch::layout::virtio_base(1);
     for address in [
         0,
-        crate::layout::MARKER_PAGE,
-        crate::layout::PLIC_BASE,
+        crate::arch::layout::MARKER_PAGE,
+        crate::arch::layout::PLIC_BASE,
         second_slot,
         u64::MAX,
     ] {
-        assert!(!board.devices.read(address, &mut [0; 8]) && !board.devices.write(address, &[0]));
+        assert!(
+            !board.devices.bus.read(address, &mut [0; 8])
+                && !board.devices.bus.write(address, &[0])
+        );
     }
+}
+
+#[test]
+fn an_msi_is_sent_once_for_each_rise_and_each_fresh_cause() {
+    use super::interrupt::{Interrupt, Route};
+    let raised = Arc::new(Raised::default());
+    let mut msi = Interrupt::new(Route::Msi(raised.clone(), 0x2800_1000, 7));
+    [true, true, false]
+        .into_iter()
+        .for_each(|level| msi.set(level));
+    msi.follow(1, 1);
+    msi.follow(1, 0);
+    assert_eq!(*lock(&raised.msis), [(0x2800_1000, 7); 2]);
 }

@@ -1,13 +1,9 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
-use std::sync::Arc;
 
 use super::Board;
 use super::driver::*;
-use crate::devices::NetOption;
-use crate::devices::irq::Controller;
-use crate::devices::virtio::Slot;
-use crate::devices::virtio::net::Net;
+use crate::config::{DeviceConfig, NetConfig};
 
 const CHECKSUMS: u64 = 1 << 1;
 const SEGMENTS_V4: u64 = 1 << 7;
@@ -15,17 +11,16 @@ const MERGES: u64 = 1 << 15;
 
 /// A board whose first slot is a network device, and the far end of its cable.
 fn connect(features: u64) -> (Board, UnixDatagram) {
-    let mut board = Board::bare(false);
     let (near, far) = UnixDatagram::pair().unwrap();
     near.set_nonblocking(true).unwrap();
-    let line = Controller::Aplic(board.raised.clone()).line(1);
-    let net = Net::attach(
-        OwnedFd::from(near).into(),
-        &"tap=t".parse().unwrap(),
-        &board.memory,
-        line,
-    );
-    board.devices.virtio[0] = Arc::new(Slot::new(net.unwrap()));
+    let options = DeviceConfig {
+        net: vec!["tap=t".parse().unwrap()],
+        ..Default::default()
+    };
+    let board = Board::with_taps(options, 16 << 20, false, &|_| {
+        Ok(OwnedFd::from(near.try_clone()?).into())
+    })
+    .unwrap();
     board.start(features, 2);
     (board, far)
 }
@@ -101,8 +96,8 @@ fn a_driver_sees_no_offload_that_it_did_not_ask_for() {
 
 #[test]
 fn the_option_is_read_as_people_type_it() {
-    let parse = str::parse::<NetOption>;
-    let expected = NetOption {
+    let parse = str::parse::<NetConfig>;
+    let expected = NetConfig {
         tap: "Tap0".into(),
         mac: Some([0x52, 0x54, 0, 0xab, 0xcd, 0xef]),
     };

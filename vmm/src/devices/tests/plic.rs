@@ -1,6 +1,6 @@
 use super::Board;
-use crate::layout::PLIC_BASE;
-use crate::sync::lock;
+use crate::arch::layout::PLIC_BASE;
+use crate::sys::sync::lock;
 
 /// The threshold, and then the claim register, of a hart's supervisor context.
 fn context(hart: u64) -> u64 {

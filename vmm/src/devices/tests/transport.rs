@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::Board;
 use super::driver::*;
-use crate::layout::{RAM_BASE, VIRTIO_BASE};
+use crate::arch::layout::{RAM_BASE, VIRTIO_BASE};
 
 fn draw(board: &Board) -> Vec<u8> {
     board.offer(0, 0, &[(DATA, 64, WRITE, 0)]);
@@ -25,10 +25,10 @@ fn entropy_arrives_with_an_interrupt_that_lasts_until_acknowledged() {
 
     draw(&board);
     assert!(board.rose(1));
-    *crate::sync::lock(&board.raised.acks) = 1;
+    *crate::sys::sync::lock(&board.raised.acks) = 1;
     draw(&board);
     assert!(board.rose(1) && board.read(INTERRUPT) == 1);
-    *crate::sync::lock(&board.raised.acks) = 1;
+    *crate::sys::sync::lock(&board.raised.acks) = 1;
     assert_eq!(board.read(INTERRUPT), 0);
 }
 

@@ -4,13 +4,13 @@ use libc::iovec;
 use vm_memory::{GuestAddress, VolatileSlice};
 
 use super::Fault;
-use super::ram::Ram;
+use crate::memory::GuestRam;
 
 /// What is left of some buffers. Each use consumes them from the front.
 #[derive(Clone)]
 pub struct Buffers {
     /// Keeps every span mapped.
-    memory: Ram,
+    memory: GuestRam,
     /// Ranges of `memory`, none of them empty. Those before `first` are used up.
     spans: Vec<iovec>,
     first: usize,
@@ -21,7 +21,7 @@ pub struct Buffers {
 unsafe impl Send for Buffers {}
 
 impl Buffers {
-    pub fn new(memory: Ram) -> Self {
+    pub fn new(memory: GuestRam) -> Self {
         Self {
             memory,
             spans: Vec::new(),

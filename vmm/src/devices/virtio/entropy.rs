@@ -1,25 +1,27 @@
 //! The entropy device (virtio 1.2, section 5.4), fed by the host's `getrandom`.
 
-use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
-use vm_memory::GuestMemoryMmap;
+use std::sync::Arc;
 
+use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
+
+use super::device::VirtioInterrupt;
 use super::ring::{self, Ring};
-use super::{Device, Fault, Mmio, Model};
-use crate::devices::fill_random;
-use crate::devices::irq::Line;
-use crate::log::FaultLog;
+use super::{Device, DeviceInfo, Fault, Virtio};
+use crate::memory::GuestRam;
+use crate::sys::fill_random;
+use crate::sys::log::FaultLog;
 
 pub struct Entropy;
 
 impl Entropy {
-    pub fn attach(memory: &GuestMemoryMmap, line: Line) -> Mmio<Self> {
-        let model = Model {
+    pub fn attach(memory: &GuestRam, interrupt: Arc<dyn VirtioInterrupt>) -> Virtio<Self> {
+        let info = DeviceInfo {
             id: VIRTIO_ID_RNG,
             features: 0,
             queues: 1,
             config: Vec::new(),
         };
-        Mmio::new("the entropy device".into(), model, Self, memory, line)
+        Virtio::new("the entropy device".into(), info, Self, memory, interrupt)
     }
 }
 

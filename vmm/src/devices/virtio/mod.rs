@@ -1,28 +1,28 @@
-//! Virtio 1.2 devices, on the MMIO transport with split queues.
+//! Virtio 1.2 devices, with split queues, and the transport through which a driver sees them.
 //!
 //! A device looks at the oldest request of a queue, and removes it only as it completes it. So
 //! whatever is in flight is still in the guest's ring, and devices have no state to save.
 
 pub mod block;
 mod buffers;
+mod device;
 pub mod entropy;
-mod mmio;
+pub mod mmio;
 pub mod net;
-mod ram;
 mod ring;
 mod slot;
 
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_RO;
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_NET, VIRTIO_ID_RNG};
 
-pub use self::mmio::{Mmio, State};
+pub use self::device::Virtio;
 use self::ring::Ring;
 pub use self::slot::Slot;
-use crate::log::FaultLog;
+use crate::sys::log::FaultLog;
 
 /// What a driver can learn of a device. Only a MAC address may differ after a restore.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub struct Model {
+pub struct DeviceInfo {
     id: u32,
     /// The device's own features. The transport adds its.
     features: u64,
@@ -30,7 +30,7 @@ pub struct Model {
     config: Vec<u8>,
 }
 
-impl Model {
+impl DeviceInfo {
     /// All that must be the same after a restore, as an error names it.
     fn properties(&self) -> [(&'static str, String); 5] {
         let kind = match self.id {

@@ -1,22 +1,23 @@
 //! One virtqueue, served strictly in order.
 
 use std::num::Wrapping;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
 
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress};
 
 use super::Fault;
 use super::buffers::Buffers;
-use super::ram::Ram;
+use crate::memory::GuestRam;
 
 /// The size of every queue, which is also the longest chain that a driver may build.
 pub const SIZE: u16 = 256;
 
 pub struct Ring {
     pub queue: Queue,
-    memory: Ram,
+    memory: GuestRam,
     /// The buffers of the chain that was last looked at.
     pub readable: Buffers,
     pub writable: Buffers,
@@ -28,8 +29,7 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn new(memory: &GuestMemoryMmap) -> Self {
-        let memory = Ram::new(memory);
+    pub fn new(memory: &GuestRam) -> Self {
         Self {
             queue: Queue::new(SIZE).unwrap_or_default(),
             memory: memory.clone(),
@@ -92,13 +92,9 @@ impl Ring {
         let slot = self.queue.next_used().wrapping_add(self.staged) & (self.queue.size() - 1);
         let element = self.queue.used_ring() + 4 + 8 * u64::from(slot);
         let [len, _] = crate::devices::halves(len as u64);
-        self.memory.store(
-            u32::from(self.head),
-            GuestAddress(element),
-            Ordering::Relaxed,
-        )?;
-        self.memory
-            .store(len, GuestAddress(element + 4), Ordering::Relaxed)?;
+        for (value, at) in [(self.head.into(), element), (len, element + 4)] {
+            (self.memory).store(value, GuestAddress(at), Relaxed)?;
+        }
         self.staged += 1;
         Ok(())
     }
@@ -117,11 +113,8 @@ impl Ring {
         let used = self.queue.next_used().wrapping_add(self.staged);
         self.queue.set_next_used(used);
         self.shown = self.shown.saturating_add(std::mem::take(&mut self.staged));
-        Ok(self.memory.store(
-            used,
-            GuestAddress(self.queue.used_ring() + 2),
-            Ordering::Release,
-        )?)
+        let index = GuestAddress(self.queue.used_ring() + 2);
+        Ok(self.memory.store(used, index, Release)?)
     }
 
     pub fn complete(&mut self, len: usize) -> Result<(), Fault> {
@@ -135,12 +128,9 @@ impl Ring {
         if shown == 0 {
             return Ok(false);
         }
-        fence(Ordering::SeqCst);
+        fence(SeqCst);
         let avail = self.queue.avail_ring();
-        let load = |address| {
-            self.memory
-                .load::<u16>(GuestAddress(address), Ordering::Relaxed)
-        };
+        let load = |address| self.memory.load::<u16>(GuestAddress(address), Relaxed);
         if self.queue.event_idx_enabled() {
             let event = load(avail + 4 + 2 * u64::from(self.queue.size()))?;
             Ok((Wrapping(self.queue.next_used()) - Wrapping(event) - Wrapping(1)).0 < shown)

@@ -2,35 +2,35 @@
 
 use std::sync::Mutex;
 
-use super::{Device, Mmio};
-use crate::sync::lock;
+use super::{Device, Virtio};
+use crate::sys::sync::lock;
 
 pub struct Slot<D: ?Sized = dyn Device> {
     /// Held by whoever is next. A mutex alone is not fair: a device's thread that lets go and comes
     /// straight back, as it does under endless requests, is in again before a waiter has woken.
     next: Mutex<()>,
-    mmio: Mutex<Mmio<D>>,
+    virtio: Mutex<Virtio<D>>,
 }
 
 impl<D> Slot<D> {
-    pub fn new(mmio: Mmio<D>) -> Self {
+    pub fn new(virtio: Virtio<D>) -> Self {
         Self {
             next: Mutex::new(()),
-            mmio: Mutex::new(mmio),
+            virtio: Mutex::new(virtio),
         }
     }
 }
 
 impl<D: Device + ?Sized> Slot<D> {
     #[inline]
-    pub fn with<T>(&self, action: impl FnOnce(&mut Mmio<D>) -> T) -> T {
+    pub fn with<T>(&self, action: impl FnOnce(&mut Virtio<D>) -> T) -> T {
         let next = lock(&self.next);
-        let mut mmio = lock(&self.mmio);
+        let mut virtio = lock(&self.virtio);
         drop(next);
-        let result = action(&mut mmio);
+        let result = action(&mut virtio);
         // Woken any sooner, it might preempt us only to wait for the lock.
-        let sleeper = mmio.device.thread_to_wake();
-        drop(mmio);
+        let sleeper = virtio.device.thread_to_wake();
+        drop(virtio);
         if let Some(thread) = sleeper {
             thread.unpark();
         }
@@ -46,13 +46,15 @@ mod tests {
 
     use super::super::entropy::Entropy;
     use super::*;
-    use crate::devices::irq::Controller;
+    use crate::devices::interrupt::{Interrupt, Route};
     use crate::devices::tests::{Board, Raised, eventually};
+    use crate::devices::virtio::mmio::MmioInterrupt;
 
     #[test]
     fn a_thread_that_comes_straight_back_lets_a_waiter_in_first() {
-        let line = Controller::Aplic(Arc::new(Raised::default())).line(1);
-        let slot = Slot::new(Entropy::attach(&Board::bare(false).memory, line));
+        let wire = Interrupt::new(Route::Aplic(Arc::new(Raised::default()), 1));
+        let line = Arc::new(MmioInterrupt::new(0, wire));
+        let slot = Slot::new(Entropy::attach(&(&Board::bare(false).memory).into(), line));
         let served = AtomicBool::new(false);
         thread::scope(|scope| {
             slot.with(|_| {

@@ -1,19 +1,18 @@
 //! The host's end of a block device: a raw image or a block device, opened and locked.
 
-use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 
+use crate::config::DiskConfig;
 use crate::devices::virtio::buffers::Buffers;
-use crate::file_lock::{self, Use};
-use crate::output_file;
+use crate::sys::file_lock::{self, Use};
+use crate::sys::output_file;
 
 /// Formats that a guest would take for a raw disk and ruin: an offset, a magic, and the name
 /// that `qemu-img` knows.
@@ -25,43 +24,8 @@ const FORMATS: [(usize, &[u8], &str); 5] = [
     (0x40, b"\x7f\x10\xda\xbe", "vdi"),
 ];
 
-/// The value of `--disk`.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct DiskOption {
-    /// The image or device.
-    pub path: PathBuf,
-    /// Whether the guest may not write to it.
-    pub read_only: bool,
-    /// The user vouches that it is as the snapshot left it, should a restore be unable to tell.
-    pub unchanged: bool,
-}
-
-impl FromStr for DiskOption {
-    type Err = Infallible;
-
-    fn from_str(text: &str) -> Result<Self, Infallible> {
-        let (mut path, mut read_only, mut unchanged) = (text, None, false);
-        // A path may hold commas too, so only known words count, and each kind only once.
-        while let Some((rest, word)) = path.rsplit_once(',') {
-            match word.trim().to_ascii_lowercase().as_str() {
-                "ro" | "readonly" | "readonly=on" if read_only.is_none() => read_only = Some(true),
-                "rw" if read_only.is_none() => read_only = Some(false),
-                "unchanged" | "unchanged=on" if !unchanged => unchanged = true,
-                _ => break,
-            }
-            path = rest;
-        }
-        Ok(Self {
-            path: path.into(),
-            read_only: read_only.unwrap_or(false),
-            unchanged,
-        })
-    }
-}
-
 /// Why a disk cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it all")]
 pub enum DiskError {
     #[error("{0}")]
     Io(#[from] io::Error),
@@ -101,9 +65,9 @@ pub struct Disk {
 
 impl Disk {
     pub fn open(
-        DiskOption {
+        DiskConfig {
             path, read_only, ..
-        }: &DiskOption,
+        }: &DiskConfig,
     ) -> Result<Self, DiskError> {
         // O_NONBLOCK keeps a FIFO from hanging the open. O_EXCL refuses a mounted block device.
         let flags = libc::O_NONBLOCK | if *read_only { 0 } else { libc::O_EXCL };
@@ -127,7 +91,7 @@ impl Disk {
         if kind.is_block_device() && output_file::is_backed_by_log(&file.metadata()?) {
             return Err(DiskError::InUseAs(Use::Log));
         }
-        if !file_lock::lock_disk(&file, *read_only)? {
+        if !file_lock::lock_whole(&file, *read_only)? {
             return Err(match file_lock::other_use(&file, None)? {
                 None | Some(Use::Disk) => DiskError::InUse,
                 Some(purpose) => DiskError::InUseAs(purpose),
@@ -250,9 +214,9 @@ mod tests {
         pub fn scratch() -> (NamedTempFile, Self) {
             let file = NamedTempFile::new().unwrap();
             file.as_file().set_len(512).unwrap();
-            let option = DiskOption {
+            let option = DiskConfig {
                 path: file.path().into(),
-                ..DiskOption::default()
+                ..DiskConfig::default()
             };
             (file, Self::open(&option).unwrap())
         }

@@ -8,10 +8,10 @@ mod drain;
 mod stamp;
 mod worker;
 
-use std::io::{self, ErrorKind};
-use std::mem;
+use std::io::ErrorKind::{InvalidInput, Unsupported};
 use std::sync::Arc;
 use std::thread::Thread;
+use std::{io, mem};
 
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_ID_BYTES,
@@ -19,17 +19,18 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
-use vm_memory::GuestMemoryMmap;
 
 use self::disk::Disk;
-pub use self::disk::{DiskError, DiskOption};
+pub use self::disk::DiskError;
 pub use self::drain::Drain;
 pub use self::stamp::{Comparison, DiskHandle, Stamp};
 use self::worker::{Job, Worker};
+use super::device::VirtioInterrupt;
 use super::ring::{self, Ring};
-use super::{Device, Fault, Mmio, Model, Slot, mask};
-use crate::devices::irq::Line;
-use crate::log::FaultLog;
+use super::{Device, DeviceInfo, Fault, Slot, Virtio, mask};
+use crate::config::DiskConfig;
+use crate::memory::GuestRam;
+use crate::sys::log::FaultLog;
 
 const SECTOR: u64 = 512;
 /// The bytes moved in one turn with the device locked: some tens of microseconds' worth.
@@ -57,7 +58,7 @@ pub struct Block {
     /// A driver that cannot ask for a flush is owed one with each write.
     write_through: bool,
     /// Whether reads, and writes, can be tried without the risk of waiting.
-    can_hurry: [bool; 2],
+    try_nowait: [bool; 2],
     /// How many writes have been started. A reset does not clear it.
     writes: u64,
 }
@@ -75,31 +76,27 @@ struct Request {
 
 impl Block {
     pub fn attach(
-        option: &DiskOption,
+        option: &DiskConfig,
         index: usize,
-        memory: &GuestMemoryMmap,
-        line: Line,
+        memory: &GuestRam,
+        interrupt: Arc<dyn VirtioInterrupt>,
         drain: &Arc<Drain>,
     ) -> Result<Arc<Slot<Self>>, DiskError> {
         let disk = Arc::new(Disk::open(option)?);
         // capacity, size_max and seg_max. The header and the status take a descriptor each.
         let segments = u32::from(ring::SIZE - 2).to_le_bytes();
-        let config = [
-            &disk.len.div_ceil(SECTOR).to_le_bytes()[..],
-            &[0; 4],
-            &segments,
-        ]
-        .concat();
+        let capacity = disk.len.div_ceil(SECTOR).to_le_bytes();
+        let config = [&capacity[..], &[0; 4], &segments].concat();
         let features = mask(&[VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_SEG_MAX])
             | u64::from(disk.read_only) << VIRTIO_BLK_F_RO;
-        let model = Model {
+        let info = DeviceInfo {
             id: VIRTIO_ID_BLOCK,
             features,
             queues: 1,
             config,
         };
         // Even with RWF_NOWAIT, a write waits for a frozen file system.
-        let can_hurry = [true, disk.in_memory];
+        let try_nowait = [true, disk.in_memory];
         Ok(Arc::new_cyclic(|this| {
             let worker = Worker::new(this.clone(), disk.clone(), drain.clone());
             let block = Self {
@@ -110,16 +107,11 @@ impl Block {
                 write_check: None,
                 request: None,
                 write_through: true,
-                can_hurry,
+                try_nowait,
                 writes: 0,
             };
-            Slot::new(Mmio::new(
-                format!("the disk {:?}", option.path),
-                model,
-                block,
-                memory,
-                line,
-            ))
+            let name = format!("the disk {:?}", option.path);
+            Slot::new(Virtio::new(name, info, block, memory, interrupt))
         }))
     }
 
@@ -178,15 +170,11 @@ impl Block {
         } else {
             &mut ring.writable
         };
-        let can_hurry = &mut self.can_hurry[usize::from(request.write)];
+        let try_nowait = &mut self.try_nowait[usize::from(request.write)];
         let is_checked = request.write && self.write_check.is_some();
-        while request.left > 0 && *can_hurry && !is_checked && *turn > 0 {
-            match self.disk.transfer_now(
-                request.write,
-                request.offset,
-                buffers,
-                request.left.min(TURN),
-            ) {
+        while request.left > 0 && *try_nowait && !is_checked && *turn > 0 {
+            let (write, offset, len) = (request.write, request.offset, request.left.min(TURN));
+            match self.disk.transfer_now(write, offset, buffers, len) {
                 Ok(0) => break,
                 Ok(count) => {
                     request.moved(count);
@@ -194,41 +182,27 @@ impl Block {
                 }
                 // A true error will come again on the slow path, which reports it.
                 Err(error) => {
-                    *can_hurry = !matches!(
-                        error.kind(),
-                        ErrorKind::Unsupported | ErrorKind::InvalidInput
-                    );
+                    *try_nowait = !matches!(error.kind(), Unsupported | InvalidInput);
                     break;
                 }
             }
         }
-        if *turn == 0 && *can_hurry && request.left > 0 {
+        if *turn == 0 && *try_nowait && request.left > 0 {
             Some(Job::Yield)
         } else if request.left == 0 {
             request.flush.then_some(Job::Flush)
         } else if request.write && request.left > COPIED && !is_checked {
-            Some(Job::WriteDirect {
-                offset: request.offset,
-                len: request.left.min(WRITE_CHUNK),
-                from: buffers.clone(),
-            })
+            let extent = (request.offset, request.left.min(WRITE_CHUNK));
+            Some(Job::WriteDirect(extent, buffers.clone()))
         } else {
             let (offset, len) = (request.offset, request.left.min(TURN));
             let mut bounce = mem::take(&mut self.bounce);
             bounce.resize(bounce.len().max(len), 0);
             Some(if request.write {
                 buffers.read(&mut bounce[..len]);
-                Job::Write {
-                    offset,
-                    len,
-                    from: bounce,
-                }
+                Job::Write((offset, len), bounce)
             } else {
-                Job::Read {
-                    offset,
-                    len,
-                    into: bounce,
-                }
+                Job::Read((offset, len), bounce)
             })
         }
     }
@@ -242,12 +216,12 @@ impl Block {
             (Some(request), Ok(count)) => {
                 request.moved(count);
                 match job {
-                    Job::Read { into, .. } => {
+                    Job::Read(_, into) => {
                         ring.writable.write(&into[..count]);
                         self.bounce = into;
                     }
-                    Job::Write { from, .. } => self.bounce = from,
-                    Job::WriteDirect { .. } => ring.readable.skip(count),
+                    Job::Write(_, from) => self.bounce = from,
+                    Job::WriteDirect(..) => ring.readable.skip(count),
                     Job::Flush => request.flush = false,
                     Job::Yield => {}
                 }
@@ -258,7 +232,7 @@ impl Block {
     }
 }
 
-impl Mmio<Block> {
+impl Virtio<Block> {
     pub fn check_writes(&mut self, check: Option<WriteCheck>) {
         self.device.write_check = check;
     }
@@ -299,7 +273,7 @@ impl Device for Block {
             } else {
                 self.advance(&mut request, ring, &mut turn)
             };
-            if let (Some(Job::Write { .. }), Some(check)) = (&job, &self.write_check)
+            if let (Some(Job::Write(..)), Some(check)) = (&job, &self.write_check)
                 && !check()
             {
                 return Ok(());

@@ -14,9 +14,12 @@ use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash64;
 
-use super::{Block, Disk, DiskOption};
+use super::Block;
+use super::disk::Disk;
+use crate::config::DiskConfig;
 use crate::devices::virtio::Slot;
-use crate::snapshot::pages::{Progress, index};
+use crate::sys::index;
+use crate::sys::progress::Progress;
 
 /// The start of a disk holds its partition table or its superblock, which mounting changes.
 const HEAD: u64 = 64 << 10;
@@ -38,7 +41,6 @@ pub struct Stamp {
 
 /// What can be said of a disk, given an earlier [`Stamp`].
 pub enum Comparison {
-    /// It has not changed.
     Same,
     /// It differs as this says, with both values.
     Changed(String),
@@ -49,13 +51,13 @@ pub enum Comparison {
 /// A disk, as any thread may look at it.
 #[derive(Clone)]
 pub struct DiskHandle {
-    pub option: DiskOption,
+    pub option: DiskConfig,
     pub(in crate::devices) device: Arc<Slot<Block>>,
 }
 
 impl DiskHandle {
     fn disk(&self) -> Arc<Disk> {
-        self.device.with(|mmio| mmio.device.disk.clone())
+        self.device.with(|virtio| virtio.device.disk.clone())
     }
 
     /// Waits until a paused disk holds all that was written to it, durably, and until any further
@@ -64,7 +66,7 @@ impl DiskHandle {
         if self.option.read_only {
             return Ok(());
         }
-        while self.device.with(|mmio| mmio.device.worker.is_busy()) {
+        while self.device.with(|virtio| virtio.device.worker.is_busy()) {
             sleep(Duration::from_millis(1));
         }
         let disk = self.disk();
@@ -81,7 +83,7 @@ impl DiskHandle {
 
     /// How many writes the guest has started, in all its boots. This never waits for the disk.
     pub fn writes(&self) -> u64 {
-        self.device.with(|mmio| mmio.device.writes)
+        self.device.with(|virtio| virtio.device.writes)
     }
 
     pub fn stamp(&self, progress: Progress) -> io::Result<Stamp> {

@@ -14,26 +14,16 @@ use super::drain::{Drain, Overtaken};
 use crate::devices::virtio::Slot;
 use crate::devices::virtio::buffers::Buffers;
 
+/// An offset on the disk, and a length.
+type Extent = (u64, usize);
+
 /// One thing to wait for.
 pub enum Job {
-    /// Fills the first `len` bytes of `into`.
-    Read {
-        offset: u64,
-        len: usize,
-        into: Vec<u8>,
-    },
-    /// Writes the first `len` bytes of `from`.
-    Write {
-        offset: u64,
-        len: usize,
-        from: Vec<u8>,
-    },
-    /// Writes up to `len` bytes of guest memory.
-    WriteDirect {
-        offset: u64,
-        len: usize,
-        from: Buffers,
-    },
+    /// Fills the start of the buffer.
+    Read(Extent, Vec<u8>),
+    Write(Extent, Vec<u8>),
+    /// Writes guest memory, perhaps less than the extent.
+    WriteDirect(Extent, Buffers),
     Flush,
     /// Nothing: the caller has had its share of time, and the worker takes over.
     Yield,
@@ -43,11 +33,9 @@ impl Job {
     /// Returns how many bytes of a request it has moved.
     fn run(&mut self, disk: &Disk) -> io::Result<usize> {
         match self {
-            Self::Read { offset, len, into } => {
-                disk.read(*offset, &mut into[..*len]).map(|()| *len)
-            }
-            Self::Write { offset, len, from } => disk.write(*offset, &from[..*len]).map(|()| *len),
-            Self::WriteDirect { offset, len, from } => disk.write_from(*offset, from, *len),
+            Self::Read((offset, len), into) => disk.read(*offset, &mut into[..*len]).map(|()| *len),
+            Self::Write((offset, len), from) => disk.write(*offset, &from[..*len]).map(|()| *len),
+            Self::WriteDirect((offset, len), from) => disk.write_from(*offset, from, *len),
             Self::Flush => disk.flush().map(|()| 0),
             Self::Yield => Ok(0),
         }
@@ -101,7 +89,9 @@ impl Worker {
     pub fn start(&mut self, job: Job) -> io::Result<()> {
         if self.thread.is_none() {
             let (device, disk) = (self.device.clone(), self.disk.clone());
-            self.thread = Some(crate::sync::spawn("disk", move || run(&device, &disk))?);
+            self.thread = Some(crate::sys::sync::spawn("disk", move || {
+                run(&device, &disk)
+            })?);
         }
         (self.stage, self.unaware) = (Stage::Queued(job), true);
         Ok(())
@@ -134,7 +124,7 @@ impl Worker {
         self.unaware = false;
         match mem::take(&mut self.stage) {
             Stage::Queued(job) => {
-                let is_direct = matches!(job, Job::WriteDirect { .. });
+                let is_direct = matches!(job, Job::WriteDirect(..));
                 self.stage = Stage::Running { is_direct };
                 Some(job)
             }
@@ -161,13 +151,13 @@ impl Drop for Worker {
 
 fn run(device: &Weak<Slot<Block>>, disk: &Disk) {
     while let Some(device) = device.upgrade() {
-        let mut next = device.with(|mmio| mmio.device.worker.take_job());
+        let mut next = device.with(|virtio| virtio.device.worker.take_job());
         while let Some(mut job) = next {
             let result = job.run(disk);
-            next = device.with(|mmio| {
-                mmio.device.worker.finish(job, result);
-                mmio.serve(0);
-                mmio.device.worker.take_job()
+            next = device.with(|virtio| {
+                virtio.device.worker.finish(job, result);
+                virtio.serve(0);
+                virtio.device.worker.take_job()
             });
         }
         drop(device);
@@ -180,20 +170,20 @@ mod tests {
     use vm_memory::GuestAddress;
 
     use super::*;
+    use crate::arch::layout::RAM_BASE;
     use crate::devices::tests::Board;
-    use crate::devices::virtio::ram::Ram;
-    use crate::layout::RAM_BASE;
+    use crate::memory::GuestRam;
 
     #[test]
     fn the_drain_lasts_until_a_write_that_resets_overtake_has_ended() {
         let (board, (file, disk)) = (Board::bare(false), Disk::scratch());
-        let (disk, mut from) = (Arc::new(disk), Buffers::new(Ram::new(&board.memory)));
+        let (disk, mut from) = (Arc::new(disk), Buffers::new(GuestRam::from(&board.memory)));
         let drain = Arc::<Drain>::default();
         let mut worker = Worker::new(Weak::new(), disk.clone(), drain.clone());
         from.push(GuestAddress(RAM_BASE), 512).unwrap();
         board.put(RAM_BASE, &[1; 512]);
         let (offset, len) = (0, 512);
-        worker.stage = Stage::Queued(Job::WriteDirect { offset, len, from });
+        worker.stage = Stage::Queued(Job::WriteDirect((offset, len), from));
         let mut job = worker.take_job().unwrap();
         for _ in 0..2 {
             worker.abandon();

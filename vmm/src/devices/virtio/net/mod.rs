@@ -20,17 +20,18 @@ use virtio_bindings::virtio_net::{
     VIRTIO_NET_HDR_GSO_NONE, VIRTIO_NET_HDR_GSO_TCPV4, VIRTIO_NET_HDR_GSO_TCPV6, virtio_net_hdr_v1,
 };
 use virtio_queue::QueueT;
-use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
-pub use self::tap::{NetOption, TapError, open as open_tap};
+pub use self::tap::{TapError, open as open_tap};
 pub use self::thread::spawn;
 use self::translation::Translation;
 use super::buffers::Buffers;
+use super::device::VirtioInterrupt;
 use super::ring::Ring;
-use super::{Device, Fault, Mmio, Model, mask};
-use crate::devices::irq::Line;
-use crate::log::FaultLog;
+use super::{Device, DeviceInfo, Fault, Virtio, mask};
+use crate::config::NetConfig;
+use crate::memory::GuestRam;
+use crate::sys::log::FaultLog;
 
 /// The queue of frames for the guest.
 const RECEIVE: usize = 0;
@@ -59,8 +60,8 @@ const FEATURES: u64 = mask(&[
 
 pub struct Net {
     tap: File,
-    /// Rung by the guest when it has frames to send, and by us to get another turn.
-    doorbell: Arc<EventFd>,
+    /// Signalled by the guest when it has frames to send, and by us to get another turn.
+    ioeventfd: Arc<EventFd>,
     address: [u8; 6],
     translation: Option<Translation>,
     merges: bool,
@@ -75,15 +76,15 @@ impl Net {
     /// `tap` may be any non-blocking descriptor that keeps frames apart.
     pub fn attach(
         tap: File,
-        option: &NetOption,
-        memory: &GuestMemoryMmap,
-        line: Line,
-    ) -> io::Result<Mmio<Self>> {
-        let doorbell = Arc::new(EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?);
+        option: &NetConfig,
+        memory: &GuestRam,
+        interrupt: Arc<dyn VirtioInterrupt>,
+    ) -> io::Result<Virtio<Self>> {
+        let ioeventfd = Arc::new(EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?);
         let frame = vec![0; LARGEST].into();
         let net = Self {
             tap,
-            doorbell,
+            ioeventfd,
             address: option.address(),
             translation: None,
             merges: false,
@@ -91,19 +92,14 @@ impl Net {
             frame,
             waiting: 0,
         };
-        let model = Model {
+        let info = DeviceInfo {
             id: VIRTIO_ID_NET,
             features: FEATURES,
             queues: 2,
             config: option.address().into(),
         };
-        Ok(Mmio::new(
-            format!("the network on {:?}", option.tap),
-            model,
-            net,
-            memory,
-            line,
-        ))
+        let name = format!("the network on {:?}", option.tap);
+        Ok(Virtio::new(name, info, net, memory, interrupt))
     }
 
     /// Sends the guest's frames. Returns whether it got to the end of them.
@@ -237,31 +233,21 @@ fn translate(translation: Option<&Translation>, frame: &mut [u8]) {
     }
 }
 
-impl Mmio<Net> {
-    /// What a notification of [`TRANSMIT`] may ring instead of exiting.
-    pub fn doorbell(&self) -> Arc<EventFd> {
-        self.device.doorbell.clone()
+impl Virtio<Net> {
+    /// What a notification of [`TRANSMIT`] may signal instead of exiting.
+    pub fn ioeventfd(&self) -> Arc<EventFd> {
+        self.device.ioeventfd.clone()
     }
 }
 
 impl Device for Net {
     fn activate(&mut self, features: u64, log: &FaultLog) {
         let has = |bit: u32| features >> bit & 1 != 0;
-        let flag = |bit, flag| {
-            if has(bit) && has(VIRTIO_NET_F_GUEST_CSUM) {
-                flag
-            } else {
-                0
-            }
-        };
+        let flag = |bit, flag| flag * u32::from(has(bit) && has(VIRTIO_NET_F_GUEST_CSUM));
         self.merges = has(VIRTIO_NET_F_MRG_RXBUF);
         let segments = flag(VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4)
             | flag(VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6);
-        let ecn = if segments == 0 {
-            0
-        } else {
-            flag(VIRTIO_NET_F_GUEST_ECN, libc::TUN_F_TSO_ECN)
-        };
+        let ecn = flag(VIRTIO_NET_F_GUEST_ECN, libc::TUN_F_TSO_ECN) * u32::from(segments != 0);
         self.offloads = flag(VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM) | segments | ecn;
         if let Err(error) = tap::set_offloads(&self.tap, self.offloads) {
             log.report(format_args!("cannot set the tap's offloads: {error}"));
@@ -273,8 +259,8 @@ impl Device for Net {
         // The host often answers within `writev`, and one interrupt then serves both ways.
         let received = self.receive(&mut rings[RECEIVE], log)?;
         if !(sent && received) {
-            // It fails only if the count is about to overflow, and then it has been rung.
-            let _ = self.doorbell.write(1);
+            // It fails only if the count is about to overflow, and then it is readable anyway.
+            let _ = self.ioeventfd.write(1);
         }
         Ok(())
     }

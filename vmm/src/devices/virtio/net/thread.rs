@@ -5,20 +5,14 @@ use std::sync::Arc;
 use std::thread;
 
 use event_manager::{EventManager, SubscriberOps};
+use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 
 use super::{Net, RECEIVE, TRANSMIT};
 use crate::devices::virtio::Slot;
-use crate::devices::watch;
-use crate::log;
+use crate::sys::log;
+use crate::sys::watch::watch;
 
-const FAULTS: [libc::c_int; 6] = [
-    libc::SIGSYS,
-    libc::SIGSEGV,
-    libc::SIGBUS,
-    libc::SIGILL,
-    libc::SIGFPE,
-    libc::SIGTRAP,
-];
+const FAULTS: [libc::c_int; 6] = [SIGSYS, SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP];
 
 /// Serves `device` until the process ends.
 pub fn spawn(device: Arc<Slot<Net>>) {
@@ -41,7 +35,7 @@ pub fn spawn(device: Arc<Slot<Net>>) {
         let sources = device.with(|net| {
             [
                 (net.device.tap.as_raw_fd(), RECEIVE),
-                (net.device.doorbell.as_raw_fd(), TRANSMIT),
+                (net.device.ioeventfd.as_raw_fd(), TRANSMIT),
             ]
         });
         for (fd, queue) in sources {
